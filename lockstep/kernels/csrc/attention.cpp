@@ -1,0 +1,312 @@
+// `attention`. The queries that share a key head go through a tile together, so each key is read once for them.
+//
+// Keys are cut into spans at fixed cache indices. Each span gets a softmax of its own, and spans are merged
+// from first to last. One thread may do all of a tile's spans or several may share them: the bits are the same.
+
+#include <algorithm>
+#include <vector>
+
+#include "functions.h"
+#include "scratch.h"
+#include "team.h"
+#include "tile.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kSpan = 256;
+constexpr int kMostRows = 6, kVectors = kRegisters / 8, kTileWidth = kVectors * kLanes;
+
+// Up to `kMostRows` queries of consecutive tokens in one slot. Row r is query r % group of token r / group.
+struct Tile {
+  int64_t first_row, rows;
+  int64_t begin, end;  // The keys that any of them may see.
+};
+
+// A softmax over some keys, not yet divided by its sum. Its weighted values are kept beside it.
+struct Partial {
+  float peak = -kInfinity, sum = 0;
+};
+
+thread_local Scratch<float> query_rows, key_row, tile_values, span_values;
+thread_local std::vector<Tile> all_tiles;
+thread_local std::vector<Partial> span_partials;
+
+template <class Number>
+class Attender {
+ public:
+  explicit Attender(const Attention& op)
+      : op_(op),
+        group_(op.queries / op.kv_heads),
+        width_(divide_up(op.size, kPanel) * kPanel),
+        stride_(divide_up(width_, kTileWidth) * kTileWidth),
+        queries_(query_rows.reserve(op.tokens * op.queries * op.size)) {}
+
+  void run() const {
+    const std::vector<Tile>& tiles = plan();
+    const int64_t count = tiles.size(), pairs = count * op_.kv_heads;
+    int64_t spans = 0;
+    for (const Tile& tile : tiles) spans = std::max(spans, divide_up(tile.end, kSpan));
+    const bool by_span = spans > 1 && pairs < 4 * team_size();
+    if (!by_span && are_independent(tiles))
+      return parallel_for(pairs, [&](int64_t item) {
+        prefetch_start(tiles[item % count], item / count);
+        prepare(item % count, item / count);
+        attend(tiles[item % count], item / count);
+      });
+    const int64_t blocks = divide_up(op_.tokens, kPanel);
+    parallel_for(op_.kv_heads * blocks, [&](int64_t item) {
+      for (int64_t token = item % blocks * kPanel; token < std::min(op_.tokens, (item % blocks + 1) * kPanel); ++token)
+        prepare(token, item / blocks);
+    });
+    if (by_span) return attend_by_span(tiles, spans);
+    parallel_for(pairs, [&](int64_t item) { attend(tiles[item % count], item / count); });
+  }
+
+ private:
+  static constexpr int kKeysAhead = 256 / sizeof(Number);  // How far reads are prefetched.
+
+  Number* head_in(void* cache, int64_t slot, int64_t head) const {
+    return static_cast<Number*>(cache) + (slot * op_.kv_heads + head) * op_.capacity * width_;
+  }
+
+  float* query_at(int64_t head, int64_t row) const { return queries_ + (head * op_.tokens * group_ + row) * op_.size; }
+  float* output_at(int64_t head, int64_t row) const {
+    return op_.out + (row / group_ * op_.queries + head * group_ + row % group_) * op_.size;
+  }
+  int64_t first_visible(const Place& place) const {
+    return op_.window ? std::max<int64_t>(0, place.index + 1 - op_.window) : 0;
+  }
+
+  void normalize_and_rotate(const float* x, const Norm& norm, int64_t token, float* out) const {
+    if (norm.weight) normalize_row(x, op_.size, norm, out);
+    else std::copy_n(x, op_.size, out);
+    const int64_t half = op_.frequencies;
+    for (int64_t i = 0; i < half; i += kLanes) {
+      const float* rotation = op_.rotation + token * 2 * half + i;
+      const Floats cos = load_some(rotation, half - i), sin = load_some(rotation + half, half - i);
+      const Floats first = load_some(out + i, half - i), second = load_some(out + half + i, half - i);
+      store_some(out + i, half - i, first * cos - second * sin);
+      store_some(out + half + i, half - i, second * cos + first * sin);
+    }
+  }
+
+  // Readies one token's queries for a key head, and writes its key and value.
+  void prepare(int64_t token, int64_t head) const {
+    const Place& place = op_.places[token];
+    if (place.slot < 0) return void(std::fill_n(output_at(head, token * group_), group_ * op_.size, 0.f));
+    const float* heads = op_.qkv + token * (op_.queries + 2 * op_.kv_heads) * op_.size;
+    for (int64_t query = 0; query < group_; ++query)
+      normalize_and_rotate(heads + (head * group_ + query) * op_.size, op_.query_norm, token,
+                           query_at(head, token * group_ + query));
+    float* key = key_row.reserve(op_.size);
+    normalize_and_rotate(heads + (op_.queries + head) * op_.size, op_.key_norm, token, key);
+    const float* value = heads + (op_.queries + op_.kv_heads + head) * op_.size;
+    Number* block = head_in(op_.keys, place.slot, head) + place.index / kPanel * kPanel * width_;
+    Number* values = head_in(op_.values, place.slot, head) + place.index * width_;
+    for (int64_t i = 0; i < op_.size; i += kLanes) {
+      Number narrow[kLanes];
+      store(narrow, load_some(key + i, op_.size - i));
+      for (int lane = 0; lane < kLanes; ++lane) block[(i + lane) * kPanel + place.index % kPanel] = narrow[lane];
+      store(values + i, load_some(value + i, op_.size - i));
+    }
+  }
+
+  // Whether each tile is one token in a slot of its own, as in decoding. Then none waits for another's key.
+  bool are_independent(const std::vector<Tile>& tiles) const {
+    if (int64_t(tiles.size()) != op_.tokens || op_.tokens > 64) return false;
+    for (int64_t token = 0; token < op_.tokens; ++token) {
+      if (tiles[token].first_row != token * group_ || tiles[token].rows != group_) return false;
+      for (int64_t other = 0; other < token; ++other)
+        if (op_.places[other].slot == op_.places[token].slot) return false;
+    }
+    return true;
+  }
+
+  // The weights have pushed the cache out to memory since the last step.
+  void prefetch_start(const Tile& tile, int64_t head) const {
+    const int64_t first = tile.begin / kPanel * kPanel, slot = op_.places[tile.first_row / group_].slot;
+    const int64_t count = std::min<int64_t>(divide_up(tile.end, kPanel) * kPanel - first, kKeysAhead);
+    for (int64_t offset = 0; offset < count * width_ * int64_t(sizeof(Number)); offset += 64)
+      prefetch(head_in(op_.keys, slot, head) + first * width_, offset);
+  }
+
+  const std::vector<Tile>& plan() const {
+    std::vector<Tile>& tiles = all_tiles;
+    tiles.clear();
+    for (int64_t token = 0, next; token < op_.tokens; token = next) {
+      const Place* places = op_.places;
+      // Masked tokens stay apart: a value hidden from one of them has to be skipped, not multiplied by 0.
+      for (next = token + 1; next < op_.tokens && !op_.mask; ++next)
+        if (places[next].slot != places[token].slot || places[next].index != places[next - 1].index + 1) break;
+      if (places[token].slot < 0) continue;
+      for (int64_t row = token * group_; row < next * group_; row += kMostRows) {
+        Tile tile{row, std::min<int64_t>(kMostRows, next * group_ - row), first_visible(places[row / group_]), 0};
+        for (int64_t i = 0; i < tile.rows; ++i) tile.end = std::max(tile.end, places[(row + i) / group_].end);
+        tiles.push_back(tile);
+      }
+    }
+    return tiles;
+  }
+
+  // Turns one row's scores for the keys from `base` on into weights, from `first` to `last` (whole blocks).
+  Partial weigh(float* scores, int64_t token, int64_t base, int first, int last) const {
+    const Place& place = op_.places[token];
+    const int begin = std::clamp<int64_t>(first_visible(place) - base, 0, kSpan);
+    const int end = std::clamp<int64_t>(place.end - base, 0, kSpan);
+    Floats peaks = splat(-kInfinity), sums{};
+    for (int key = first; key < last; key += kLanes) {
+      Floats score = load(scores + key) * op_.scale;
+      if (op_.softcap) score = softcap(score, op_.softcap);
+      if (key < begin || key + kLanes > end || op_.mask) {
+        Ints visible = (lane_numbers() + key >= begin) & (lane_numbers() + key < end);
+        for (int lane = 0; op_.mask && lane < std::min(kLanes, end - key); ++lane)
+          if (!op_.mask[token * op_.mask_width + base + key + lane]) visible[lane] = 0;
+        score = visible ? score : splat(-kInfinity);
+      }
+      store(scores + key, score);
+      peaks = max(score, peaks);
+    }
+    const float peak = max_lane(peaks), shift = peak == -kInfinity ? 0 : peak;
+    for (int key = first; key < last; key += kLanes) {
+      const Floats weight = exp(load(scores + key) - shift);
+      store(scores + key, weight);
+      sums += weight;
+    }
+    return {peak, sum_lanes(sums)};
+  }
+
+  template <int Rows>
+  void attend_span(const Tile& tile, int64_t head, int64_t span, Partial* partials, float* weighted) const {
+    const int64_t base = span * kSpan, token = tile.first_row / group_, slot = op_.places[token].slot;
+    const int begin = std::max<int64_t>(tile.begin - base, 0), end = std::min<int64_t>(tile.end - base, kSpan);
+    const int first = begin / kPanel * kPanel, last = divide_up(end, kPanel) * kPanel;
+    const Number* keys = head_in(op_.keys, slot, head) + base * width_;
+    const Number* values = head_in(op_.values, slot, head) + base * width_;
+    // Reading goes from a span's keys to its values to the next span's keys, and prefetching follows suit. It stops
+    // at the live length: beyond it lie pages that were never touched, and missing those is slow.
+    const int64_t key_bytes = width_ * sizeof(Number);
+    const auto ahead = [&](const Number* reading, int key, const Number* next, int64_t step) -> Ahead {
+      if (key + kKeysAhead < end) return {reading, (key + kKeysAhead) * key_bytes, step};
+      return next ? Ahead{next, (key - first) % kKeysAhead * key_bytes, step} : Ahead{reading, key * key_bytes, 0};
+    };
+    const Number* columns[kVectors];
+
+    alignas(64) float scores[Rows][kSpan + kTileWidth];
+    for (int key = first; key < last; key += kTileWidth) {
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const int at = std::min(key + vector * kLanes, last - kLanes);
+        columns[vector] = keys + at / kPanel * kPanel * width_ + at % kPanel;
+      }
+      Floats sums[Rows][kVectors] = {};
+      accumulate(sums, query_at(head, tile.first_row), op_.size, columns, kPanel, op_.size,
+                 ahead(keys, key, values + first * width_, kTileWidth * sizeof(Number)));
+      store_tile(sums, scores[0] + key, std::size(scores[0]));
+    }
+    for (int row = 0; row < Rows; ++row)
+      partials[row] = weigh(scores[row], (tile.first_row + row) / group_, base, first, last);
+
+    const bool* mask = op_.mask ? op_.mask + token * op_.mask_width + base : nullptr;
+    for (int64_t channel = 0; channel < op_.size; channel += kTileWidth) {
+      Floats sums[Rows][kVectors] = {};
+      for (int key = begin, stop; key < end; key = std::max(stop, key + 1)) {
+        stop = std::min(key + kKeysAhead, end);
+        if (mask) stop = std::find(mask + key, mask + stop, false) - mask;
+        for (int vector = 0; vector < kVectors; ++vector)
+          columns[vector] =
+              values + key * width_ + std::min(channel + vector * kLanes, (op_.size - 1) / kLanes * kLanes);
+        accumulate(sums, scores[0] + key, std::size(scores[0]), columns, width_, stop - key,
+                   ahead(values + channel, key, tile.end > base + kSpan ? keys + kSpan * width_ + channel : nullptr,
+                         key_bytes));
+      }
+      store_tile(sums, weighted + channel, stride_);
+    }
+  }
+
+  void attend_span(const Tile& tile, int64_t head, int64_t span, Partial* partials, float* weighted) const {
+    with_rows<kMostRows>(tile.rows, [&](auto rows) { attend_span<rows>(tile, head, span, partials, weighted); });
+    // Tokens that share a tile hide each other's values by a weight of 0, which does not hide NaN or infinity.
+    if (tile.first_row % group_ + tile.rows <= group_) return;
+    if (std::all_of(weighted, weighted + op_.size, [](float x) { return std::isfinite(x); })) return;
+    for (int row = 0; row < tile.rows; ++row) {
+      const Place& place = op_.places[(tile.first_row + row) / group_];
+      const Tile alone{tile.first_row + row, 1, first_visible(place), place.end};
+      if (reaches(alone, span)) attend_span(alone, head, span, partials + row, weighted + row * stride_);
+    }
+  }
+
+  static bool reaches(const Tile& tile, int64_t span) {
+    return std::max(tile.begin, span * kSpan) < std::min(tile.end, (span + 1) * kSpan);
+  }
+
+  void merge(Partial& total, float* total_values, const Partial& part, const float* part_values) const {
+    if (part.sum == 0) return;
+    if (total.sum == 0) {
+      total = part;
+      return void(std::copy_n(part_values, op_.size, total_values));
+    }
+    const float peak = std::max(total.peak, part.peak);
+    const Floats factors = exp(Floats{total.peak - peak, part.peak - peak});
+    total = {peak, total.sum * factors[0] + part.sum * factors[1]};
+    for (int64_t i = 0; i < op_.size; i += kLanes) {
+      const Floats merged = load_some(total_values + i, op_.size - i) * factors[0] + load(part_values + i) * factors[1];
+      store_some(total_values + i, op_.size - i, merged);
+    }
+  }
+
+  void divide(const Partial& total, float* values) const {
+    for (int64_t i = 0; i < op_.size; i += kLanes)
+      store_some(values + i, op_.size - i, total.sum == 0 ? Floats{} : load_some(values + i, op_.size - i) / total.sum);
+  }
+
+  void attend(const Tile& tile, int64_t head) const {
+    Partial totals[kMostRows], partials[kMostRows];
+    float* weighted = tile_values.reserve(kMostRows * stride_);
+    for (int64_t span = tile.begin / kSpan; reaches(tile, span); ++span) {
+      attend_span(tile, head, span, partials, weighted);
+      for (int row = 0; row < tile.rows; ++row)
+        merge(totals[row], output_at(head, tile.first_row + row), partials[row], weighted + row * stride_);
+    }
+    for (int row = 0; row < tile.rows; ++row) divide(totals[row], output_at(head, tile.first_row + row));
+  }
+
+  // For a few queries on a long context, where whole tiles are too few to keep every thread busy.
+  void attend_by_span(const std::vector<Tile>& tiles, int64_t spans) const {
+    const int64_t pairs = tiles.size() * op_.kv_heads;
+    span_partials.assign(pairs * spans * kMostRows, Partial{});
+    Partial* partials = span_partials.data();
+    float* weighted = span_values.reserve(pairs * spans * kMostRows * stride_);
+    parallel_for(pairs * spans, [&](int64_t item) {
+      const Tile& tile = tiles[item / spans % tiles.size()];
+      if (reaches(tile, item % spans))
+        attend_span(tile, item / spans / tiles.size(), item % spans, partials + item * kMostRows,
+                    weighted + item * kMostRows * stride_);
+    });
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const Tile& tile = tiles[pair % tiles.size()];
+      for (int row = 0; row < tile.rows; ++row) {
+        Partial total;
+        float* out = output_at(pair / tiles.size(), tile.first_row + row);
+        for (int64_t at = pair * spans * kMostRows + row; at < (pair + 1) * spans * kMostRows; at += kMostRows)
+          merge(total, out, partials[at], weighted + at * stride_);
+        divide(total, out);
+      }
+    }
+  }
+
+  const Attention& op_;
+  const int64_t group_;   // Queries per key head.
+  const int64_t width_;   // Of a head in the cache.
+  const int64_t stride_;  // Of a row of weighted values.
+  float* const queries_;  // [kv_heads, tokens, group, size]
+};
+
+}  // namespace
+
+void attention(const Attention& op) {
+  if (op.format == Format::kFloat) Attender<float>(op).run();
+  else if (op.format == Format::kBFloat) Attender<BFloat>(op).run();
+  else Attender<Half>(op).run();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,87 @@
+// Turns tensors into the plain pointers that the kernels take, refusing any that a kernel could overrun.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <optional>
+
+#include "kernels.h"
+
+namespace lockstep {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+constexpr int64_t kAny = -1;
+
+inline void check_shape(const Tensor& tensor, const char* name, at::ScalarType type, at::IntArrayRef shape) {
+  TORCH_CHECK_VALUE(tensor.is_cpu() && tensor.layout() == at::kStrided, name, " must be a dense CPU tensor");
+  TORCH_CHECK_TYPE(tensor.scalar_type() == type, name, " must be ", type, ", not ", tensor.scalar_type());
+  const auto fits = [](int64_t expected, int64_t size) { return expected == kAny || expected == size; };
+  TORCH_CHECK_VALUE(std::ranges::equal(shape, tensor.sizes(), fits), name, " must have shape ", shape,
+                    " (-1 is any size), not ", tensor.sizes());
+}
+
+// Weights and caches are too large to copy, so they have to be contiguous already.
+inline void* in_place(const Tensor& tensor, const char* name, at::ScalarType type, at::IntArrayRef shape) {
+  check_shape(tensor, name, type, shape);
+  TORCH_CHECK_VALUE(tensor.is_contiguous(), name, " must be contiguous");
+  return tensor.data_ptr();
+}
+
+// A checked input, copied only if it is not contiguous. An absent one reads as null.
+template <class Number>
+class Input {
+ public:
+  Input(const Tensor& tensor, const char* name, at::IntArrayRef shape) { bind(tensor, name, shape); }
+  Input(const OptionalTensor& tensor, const char* name, at::IntArrayRef shape) {
+    if (tensor) bind(*tensor, name, shape);
+  }
+
+  operator const Number*() const { return data_; }
+
+  template <class Row>
+  const Row* rows() const { return reinterpret_cast<const Row*>(data_); }
+
+ private:
+  void bind(const Tensor& tensor, const char* name, at::IntArrayRef shape) {
+    check_shape(tensor, name, c10::CppTypeToScalarType<Number>::value, shape);
+    if (!tensor.is_contiguous()) copy_ = tensor.contiguous();
+    data_ = static_cast<const Number*>((copy_.defined() ? copy_ : tensor).const_data_ptr());
+  }
+
+  Tensor copy_;
+  const Number* data_ = nullptr;
+};
+
+inline Format dense_format(const Tensor& tensor, const char* name) {
+  const at::ScalarType type = tensor.scalar_type();
+  TORCH_CHECK_TYPE(type == at::kFloat || type == at::kBFloat16 || type == at::kHalf, name,
+                   " must be float32, bfloat16 or float16, not ", type);
+  return type == at::kFloat ? Format::kFloat : type == at::kHalf ? Format::kHalf : Format::kBFloat;
+}
+
+inline void check_size(int64_t size, const char* name) {
+  TORCH_CHECK_VALUE(size > 0 && size <= INT32_MAX, name, " must be from 1 to 2^31 - 1, not ", size);
+}
+
+inline Matrix checked_matrix(const Tensor& data, const OptionalTensor& scales, int64_t rows, int64_t columns) {
+  check_size(rows, "the number of weight rows");
+  check_size(columns, "the number of weight columns");
+  const int64_t panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
+  if (!scales)
+    return {in_place(data, "weights", data.scalar_type(), {divide_up(rows, kStrip), columns, kStrip, 1}), nullptr,
+            dense_format(data, "weights"), rows, columns};
+  const int bits = data.dim() == 4 && data.size(1) == groups * 4 ? 4 : 8;
+  return {in_place(data, "weights", at::kByte, {panels, groups * bits, kPanel, 4}),
+          in_place(*scales, "scales", at::kHalf, {panels, groups, kPanel, 1}),
+          bits == 4 ? Format::kInt4 : Format::kInt8, rows, columns};
+}
+
+inline void check_index(int64_t index, int64_t size, const char* name) {
+  TORCH_CHECK_VALUE(index >= 0 && index < size, name, " ", index, " is outside the range 0 to ", size - 1);
+}
+
+}  // namespace lockstep

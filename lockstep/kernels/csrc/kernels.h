@@ -1,0 +1,101 @@
+// The kernels, on plain pointers. They trust their arguments: ops.cpp checks them.
+// The Python module of the same name as each kernel describes what it computes.
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep {
+
+constexpr int kPanel = 16;  // Outputs per panel of a quantised matrix, and keys per block of the cache.
+constexpr int kStrip = 48;  // Outputs per panel of a dense matrix.
+constexpr int kGroup = 32;  // Values per quantisation group.
+
+constexpr int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
+
+enum class Format { kFloat, kBFloat, kHalf, kInt8, kInt4 };
+enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };
+
+struct Matrix {
+  const void* data;
+  const void* scales;
+  Format format;
+  int64_t rows, columns;
+};
+
+struct Norm {
+  const float* weight;  // Null for no norm.
+  const float* bias;    // Null for an RMS norm.
+  float eps;
+};
+
+struct Linear {
+  const float* x;
+  int64_t rows;
+  Matrix matrix;
+  Norm norm;
+  const float* bias;
+  Activation activation;
+  bool gated;
+  float softcap;
+  const float* residual;
+  float* out;
+};
+
+struct Place {
+  int64_t slot, index, end;
+};
+
+struct Attention {
+  const float* qkv;
+  const Place* places;
+  int64_t tokens;
+  void *keys, *values;  // One layer of the cache.
+  Format format;
+  int64_t queries, kv_heads, size, capacity;
+  const float* rotation;
+  int64_t frequencies;
+  const bool* mask;
+  int64_t mask_width;
+  float scale, softcap;
+  int64_t window;
+  Norm query_norm, key_norm;
+  float* out;
+};
+
+struct Settings {
+  float temperature, top_p, min_p;
+};
+
+struct Counters {
+  int64_t top_k, seed, position;
+};
+
+struct ByMode {
+  float raw, tempered, processed;
+};
+
+struct Summary {
+  ByMode log_sums;
+  float peak, cutoff;
+};
+
+struct Sample {
+  const float* logits;
+  int64_t rows, vocab;
+  const Settings* settings;
+  const Counters* counters;
+  const float* q;
+  int64_t first_token;
+  int64_t* tokens;
+  ByMode* logprobs;
+  Summary* summaries;
+};
+
+void linear(const Linear& op);
+void attention(const Attention& op);
+void sample(const Sample& op);
+void normalize(const float* x, int64_t rows, int64_t size, const Norm& norm, const float* residual, float* out);
+void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out);
+void rotation(int64_t position, const float* frequencies, int64_t count, float scale, float* out);
+
+}  // namespace lockstep

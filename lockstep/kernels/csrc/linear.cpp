@@ -1,0 +1,124 @@
+// `linear`. One item of work is a strip of 48 outputs for every row: the strip comes from memory once, and
+// stays in cache while the rows pass over it in tiles.
+
+#include <iterator>
+
+#include "products.h"
+#include "scratch.h"
+#include "team.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kRowsPerItem = 16;
+
+// Applies everything that follows the product to a tile's sums. `op` is a copy, so that stores cannot alias it.
+void finish(const Linear op, int64_t strip, int64_t first_row, int64_t rows, float* tile) {
+  const int64_t first = strip * kStrip, count = std::min<int64_t>(kStrip, op.matrix.rows - first);
+  const int64_t outputs = count >> op.gated;
+  for (int64_t row = 0; row < rows; ++row) {
+    float* sums = tile + row * kSumsStride;
+    for (int i = 0; op.bias && i < count; i += kLanes)
+      store(sums + i, load(sums + i) + load_some(op.bias + first + i, count - i));
+    const int64_t start = ((first_row + row) * op.matrix.rows + first) >> op.gated;
+    for (int i = 0; i < outputs; i += kLanes) {
+      Floats y;
+      if (op.gated) {
+        const Floats low = load(sums + 2 * i), high = load(sums + 2 * i + kLanes);
+        y = activate(alternate_lanes(low, high, 0), op.activation) * alternate_lanes(low, high, 1);
+      } else {
+        y = activate(load(sums + i), op.activation);
+      }
+      if (op.softcap) y = softcap(y, op.softcap);
+      if (op.residual) y += load_some(op.residual + start + i, outputs - i);
+      store_some(op.out + start + i, outputs - i, y);
+    }
+  }
+}
+
+// A model calls its matrices in the same order at every step, so the one that followed last time comes next.
+void expect_next_matrix(const void* data, int64_t bytes) {
+  struct Reads {
+    const void* start;
+    int64_t bytes;
+  };
+  thread_local Reads successors[4093];
+  thread_local size_t previous;
+  successors[previous] = {data, bytes};
+  previous = reinterpret_cast<uintptr_t>(data) / 64 % std::size(successors);
+  expect_reads(successors[previous].start, successors[previous].bytes);
+}
+
+template <class Product>
+void multiply(const Linear& op, const Product& product) {
+  expect_next_matrix(op.matrix.data, product.strip_bytes() * divide_up(op.matrix.rows, kStrip));
+  parallel_for(divide_up(op.matrix.rows, kStrip), [&op, product](int64_t strip) {
+    alignas(64) float sums[Product::kMostRows][kSumsStride];
+    for (auto& row : sums) std::fill(row + kStrip, row + kSumsStride, 0.f);
+    for (int64_t first = 0; first < op.rows; first += Product::kMostRows) {
+      const int64_t rows = std::min<int64_t>(Product::kMostRows, op.rows - first);
+      with_rows<Product::kMostRows>(rows, [&](auto count) { product.template tile<count>(strip, first, sums[0]); });
+      finish(op, strip, first, rows, sums[0]);
+    }
+  });
+}
+
+template <class Body>
+void for_each_row(int64_t rows, const Body& body) {
+  parallel_for(divide_up(rows, kRowsPerItem), [&](int64_t item) {
+    for (int64_t row = item * kRowsPerItem; row < std::min(rows, (item + 1) * kRowsPerItem); ++row) body(row);
+  });
+}
+
+thread_local Scratch<float> normalized_rows;
+thread_local Scratch<Group> rounded_rows;
+
+template <class Number>
+void dense(const Linear& op) {
+  const float* x = op.x;
+  if (op.norm.weight) {
+    float* normalized = normalized_rows.reserve(op.rows * op.matrix.columns);
+    normalize(x, op.rows, op.matrix.columns, op.norm, nullptr, normalized);
+    x = normalized;
+  }
+  multiply(op, DenseProduct<Number>{op.matrix, x});
+}
+
+template <int Bits>
+void quantized(const Linear& op) {
+  const int64_t size = op.matrix.columns, groups = divide_up(size, kGroup);
+  Group* rounded = rounded_rows.reserve(op.rows * groups);
+  for_each_row(op.rows, [&](int64_t row) {
+    const float* x = op.x + row * size;
+    if (op.norm.weight) {
+      float* normalized = normalized_rows.reserve(size);
+      normalize_row(x, size, op.norm, normalized);
+      x = normalized;
+    }
+    round_row<Bits>(x, size, rounded + row * groups);
+  });
+  multiply(op, QuantizedProduct<Bits>{op.matrix, rounded, groups});
+}
+
+}  // namespace
+
+void linear(const Linear& op) {
+  if (op.rows == 0) return;
+  switch (op.matrix.format) {
+    case Format::kFloat: return dense<float>(op);
+    case Format::kBFloat: return dense<BFloat>(op);
+    case Format::kHalf: return dense<Half>(op);
+    case Format::kInt8: return quantized<8>(op);
+    case Format::kInt4: return quantized<4>(op);
+  }
+}
+
+void normalize(const float* x, int64_t rows, int64_t size, const Norm& norm, const float* residual, float* out) {
+  for_each_row(rows, [&](int64_t row) {
+    normalize_row(x + row * size, size, norm, out + row * size);
+    if (residual)
+      for (int64_t i = row * size; i < (row + 1) * size; ++i) out[i] += residual[i];
+  });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,209 @@
+// `sample`. A row belongs to one thread, which makes a few vector passes over it and never sorts it.
+
+#include <algorithm>
+#include <bit>
+
+#include "functions.h"
+#include "scratch.h"
+#include "team.h"
+
+namespace lockstep {
+namespace {
+
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+// Logits and their weights, exp((logit - peak) / T). Null weights count as 1 each.
+struct Entries {
+  const float *logits, *weights;
+  int64_t count;
+
+  Floats logits_at(int64_t i) const { return load_some(logits + i, count - i, -kInfinity); }
+  Floats weights_at(int64_t i) const { return weights ? load_some(weights + i, count - i) : splat(1); }
+};
+
+// Sums `term(i)` over the vectors of a row: short runs in float32, and those in float64.
+template <class Term>
+LOCKSTEP_INLINE double sum_over(int64_t count, const Term& term) {
+  constexpr int64_t kRun = 32 * kLanes;
+  double total = 0;
+  for (int64_t start = 0; start < count; start += kRun) {
+    Floats sums{};
+    for (int64_t i = start; i < std::min(count, start + kRun); i += kLanes) sums += term(i);
+    total += sum_lanes(sums);
+  }
+  return total;
+}
+
+double weight_from(const Entries entries, float cutoff) {
+  return sum_over(entries.count,
+                  [&](int64_t i) { return entries.logits_at(i) >= cutoff ? entries.weights_at(i) : Floats{}; });
+}
+
+// Integers in the order of the floats, to bisect on.
+int64_t rank_of(float x) { return x < 0 ? -std::bit_cast<int32_t>(-x) : std::bit_cast<int32_t>(std::abs(x)); }
+float float_at(int64_t rank) {
+  return rank < 0 ? -std::bit_cast<float>(int32_t(-rank)) : std::bit_cast<float>(int32_t(rank));
+}
+
+thread_local Scratch<float> row_weights, band_logits, band_weights;
+
+// Copies out the entries from `low` up to but not including `high`. `entries` may be an earlier result.
+Entries narrow(const Entries entries, float low, float high, float* logits, float* weights) {
+  int64_t count = 0;
+  for (int64_t i = 0; i < entries.count; i += kLanes) {
+    const Floats x = entries.logits_at(i);
+    for (unsigned inside = lanes_at_least(x, splat(low)) & ~lanes_at_least(x, splat(high)); inside;
+         inside &= inside - 1) {
+      const int64_t at = i + std::countr_zero(inside);
+      if (entries.weights) weights[count] = entries.weights[at];
+      logits[count++] = entries.logits[at];
+    }
+  }
+  return {logits, entries.weights ? weights : nullptr, count};
+}
+
+// The largest cutoff in [low, peak] whose entries weigh at least `target`, or `low` if there is none.
+// It bisects, and every few passes drops the entries that are already decided.
+float find_cutoff(Entries entries, double target, float low, float peak) {
+  float *logits = band_logits.reserve(entries.count), *weights = band_weights.reserve(entries.count);
+  float high = float_at(rank_of(peak) + 1), reach = 4;
+  for (int pass = 1; rank_of(high) - rank_of(low) > 1; ++pass) {
+    // Cutoffs lie within a few nats of the peak, so look there first. Bisecting ranks bounds the worst case.
+    float middle = std::max(high - reach, low / 2 + high / 2);
+    if (pass > 16 || !(middle > low && middle < high)) middle = float_at((rank_of(low) + rank_of(high)) / 2);
+    if (weight_from(entries, middle) >= target) low = middle;
+    else high = middle, reach *= 2;
+    if (pass % 5 == 0) {
+      target -= weight_from(entries, high);
+      entries = narrow(entries, low, high, logits, weights);
+    }
+  }
+  return low;
+}
+
+// The k-th largest logit.
+float top_k_cutoff(Entries row, int64_t k, float peak) {
+  // Deal the row into 4k hands or more. The k-th best of their maxima is a floor that few logits reach.
+  const int64_t hands = divide_up(4 * k, 256) * 256;
+  if (hands * 4 > row.count) return find_cutoff(row, k, kLowest, peak);
+  float* maxima = row_weights.reserve(row.count);
+  std::fill_n(maxima, hands, -kInfinity);
+  for (int64_t start = 0; start < row.count; start += hands)
+    for (int64_t i = 0; i < std::min(hands, row.count - start); i += kLanes)
+      store(maxima + i, max(load(maxima + i), row.logits_at(start + i)));
+  const float floor = find_cutoff({maxima, nullptr, hands}, k, kLowest, peak);
+  return find_cutoff(narrow(row, floor, kInfinity, maxima, nullptr), k, floor, peak);
+}
+
+// Philox4x32-10 for consecutive token ids, as uniforms. See noise.py.
+LOCKSTEP_INLINE Floats uniforms(int64_t first_id, const Counters& counters) {
+  Words high{}, low{};
+  LOCKSTEP_UNROLL
+  for (int odd = 0; odd < 2; ++odd) {  // Each word sits in the low half of a pair; the high half is ignored.
+    Pairs a = Pairs(Words(lane_numbers()) + uint32_t(first_id + odd)), b = Pairs{} + uint32_t(counters.position), c{},
+          d{};
+    uint32_t low_key = counters.seed, high_key = uint64_t(counters.seed) >> 32;
+    LOCKSTEP_UNROLL
+    for (int round = 0; round < 10; ++round, low_key += 0x9E3779B9, high_key += 0xBB67AE85) {
+      const Pairs first = multiply_low_words(a, 0xD2511F53), second = multiply_low_words(c, 0xCD9E8D57);
+      a = second >> 32 ^ b ^ low_key;
+      c = first >> 32 ^ d ^ high_key;
+      b = second;
+      d = first;
+    }
+    high |= Words(odd ? a << 32 : a & 0xFFFFFFFF);
+    low |= Words(odd ? b << 32 : b & 0xFFFFFFFF);
+  }
+  const Floats fraction = (__builtin_convertvector(low, Floats) + 0.5f) * 0x1p-32f;
+  return min((__builtin_convertvector(high, Floats) + fraction) * 0x1p-32f, splat(1 - 0x1p-24f));
+}
+
+// The kept token with the largest weight / q. Since q is at least its uniform, only a token whose weight reaches
+// best * uniform can take the lead, and only those few need a logarithm.
+int64_t race(const Sample& op, int64_t row, const Entries entries, float cutoff) {
+  int64_t winner = 0;
+  float best = -1;
+  for (int64_t i = 0; i < entries.count; i += kLanes) {
+    const unsigned kept = lanes_at_least(entries.logits_at(i), splat(cutoff));
+    if (!kept) continue;
+    const Floats weights = entries.weights_at(i);
+    const Floats noise =
+        op.q ? load_some(op.q + row * op.vocab + i, op.vocab - i, 1) : uniforms(op.first_token + i, op.counters[row]);
+    for (unsigned rivals = kept & lanes_at_least(weights, noise * (best * 0.9999f)); rivals; rivals &= rivals - 1) {
+      const int lane = std::countr_zero(rivals);
+      const float ratio = weights[lane] / (op.q ? noise[lane] : -std::log1p(-noise[lane]));
+      if (ratio > best) best = ratio, winner = i + lane;
+    }
+  }
+  return winner;
+}
+
+// The largest logit, or NaN if there is one.
+float peak_of(const Entries row) {
+  Floats peaks = splat(-kInfinity);
+  Ints invalid{};
+  for (int64_t i = 0; i < row.count; i += kLanes) {
+    const Floats x = row.logits_at(i);
+    peaks = max(x, peaks);
+    invalid |= x != x;
+  }
+  return sum_lanes(to_floats(invalid)) ? kNaN : max_lane(peaks);
+}
+
+int64_t first_at_least(const Entries row, float floor) {
+  for (int64_t i = 0;; i += kLanes)
+    if (const unsigned lanes = lanes_at_least(row.logits_at(i), splat(floor))) return i + std::countr_zero(lanes);
+}
+
+void sample_row(const Sample& op, int64_t row) {
+  Entries entries{op.logits + row * op.vocab, nullptr, op.vocab};
+  const auto [given_temperature, top_p, min_p] = op.settings[row];
+  const int64_t top_k = op.counters[row].top_k;
+  const float peak = peak_of(entries);
+  if (!std::isfinite(peak)) {
+    op.tokens[row] = 0;
+    op.logprobs[row] = {kNaN, kNaN, kNaN};
+    op.summaries[row] = {{kNaN, kNaN, kNaN}, kNaN, kNaN};
+    return;
+  }
+  const bool greedy = !(given_temperature > 0);
+  const float temperature = greedy ? 1 : given_temperature;
+  double raw_sum = 0;
+  if (greedy || temperature != 1)
+    raw_sum = sum_over(op.vocab, [&](int64_t i) { return exp(entries.logits_at(i) - peak); });
+  double tempered_sum = raw_sum, kept_sum = raw_sum;
+  float cutoff = kLowest;
+  int64_t token;
+  if (greedy) {
+    token = first_at_least(entries, peak);
+  } else {
+    if (top_k > 0 && top_k < op.vocab) cutoff = top_k_cutoff(entries, top_k, peak);
+    float* weights = row_weights.reserve(op.vocab + kLanes);
+    tempered_sum = sum_over(op.vocab, [&, temperature](int64_t i) {
+      const Floats weight = exp((entries.logits_at(i) - peak) / temperature);
+      store(weights + i, weight);
+      return weight;
+    });
+    if (temperature == 1) raw_sum = tempered_sum;
+    entries.weights = weights;
+    const auto weight_kept = [&] { return cutoff == kLowest ? tempered_sum : weight_from(entries, cutoff); };
+    if (top_p < 1) cutoff = find_cutoff(entries, std::max(top_p * weight_kept(), 0.5), cutoff, peak);
+    if (min_p > 0) cutoff = std::clamp(peak + temperature * std::log(min_p), cutoff, peak);
+    kept_sum = weight_kept();
+    token = race(op, row, entries, cutoff);
+  }
+  const ByMode log_sums{float(std::log(raw_sum)), float(std::log(tempered_sum)), float(std::log(kept_sum))};
+  const float shifted = entries.logits[token] - peak, tempered = shifted / temperature;
+  op.tokens[row] = token;
+  op.logprobs[row] = {shifted - log_sums.raw, tempered - log_sums.tempered, tempered - log_sums.processed};
+  op.summaries[row] = {log_sums, peak, cutoff};
+}
+
+}  // namespace
+
+void sample(const Sample& op) {
+  parallel_for(op.rows, [&](int64_t row) { sample_row(op, row); });
+}
+
+}  // namespace lockstep

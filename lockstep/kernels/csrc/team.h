@@ -1,0 +1,27 @@
+// The threads that share a kernel's work.
+//
+// Each calling thread has a team of its own. Unlike an OpenMP barrier, a caller never waits for a helper that
+// has not started: it takes over the helper's items. A core lost to another process costs its share and no more.
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep {
+
+// Sets the size of the calling thread's team, itself included.
+void set_team_size(int threads);
+int team_size();
+
+// Tells idle helpers what the next call is likely to read, split evenly over the team, so that memory stays
+// busy between kernels. The address is only ever prefetched and need not stay valid.
+void expect_reads(const void* start, int64_t bytes);
+
+void run_items(int64_t count, void (*body)(const void*, int64_t), const void* context);
+
+// Calls `body(item)` once for each item below `count`. A thread's items are mostly consecutive.
+template <class Body>
+void parallel_for(int64_t count, const Body& body) {
+  run_items(count, [](const void* context, int64_t item) { (*static_cast<const Body*>(context))(item); }, &body);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,63 @@
+// The inner loop of `linear` and `attention`: a few rows times a few vectors of outputs, held in registers.
+//
+// Each output has one accumulator and sums its terms from first to last. So its bits depend neither on the
+// tile's shape nor on the rows that share it, and that is what makes a batched result equal a lone one.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels.h"
+#include "vector.h"
+
+namespace lockstep {
+
+LOCKSTEP_INLINE void prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
+// What to prefetch while accumulating: as much as is being read, from `start` on, in steps of `step` bytes.
+struct Ahead {
+  const void* start;
+  int64_t offset, step;
+};
+
+// sums[row][vector] += x[row][k] * (the vector at columns[vector] + k * step), for k below `depth`.
+template <int Rows, int Vectors, class Number>
+LOCKSTEP_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const float* x, int64_t x_stride,
+                                const Number* const* columns, int64_t step, int64_t depth, Ahead ahead) {
+  for (int64_t k = 0; k < depth; ++k) {
+    Floats weights[Vectors];
+    LOCKSTEP_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) weights[vector] = load(columns[vector] + k * step);
+    LOCKSTEP_UNROLL
+    for (int line = 0; line < Vectors * kLanes * int(sizeof(Number)); line += 64)
+      prefetch(ahead.start, ahead.offset + k * ahead.step + line);
+    LOCKSTEP_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Floats factor = splat(x[row * x_stride + k]);
+      LOCKSTEP_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector)
+        sums[row][vector] = fma(factor, weights[vector], sums[row][vector]);
+    }
+  }
+}
+
+template <int Rows, int Vectors>
+LOCKSTEP_INLINE void store_tile(const Floats (&sums)[Rows][Vectors], float* out, int64_t stride) {
+  LOCKSTEP_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    LOCKSTEP_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) store(out + row * stride + vector * kLanes, sums[row][vector]);
+  }
+}
+
+// Calls `body` with `rows`, from 1 to Most, as a compile-time constant.
+template <int Most, class Body>
+LOCKSTEP_INLINE void with_rows(int64_t rows, const Body& body) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return with_rows<Most - 1>(rows, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+}  // namespace lockstep

@@ -1,0 +1,75 @@
+"""A matrix product with the norm before it and the bias, activation and residual after it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lockstep.kernels.matrix import Matrix
+from lockstep.kernels.norm import Norm, normalize
+from lockstep.kernels.ops import declare
+from lockstep.kernels.quantized import dequantize, round_activations
+
+# In the order of `Activation` in csrc/kernels.h.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+_ACTIVATION_CODES = {name: code for code, name in enumerate(_ACTIVATIONS)}
+
+
+def linear(
+    x: Tensor,
+    matrix: Matrix,
+    *,
+    norm: Norm | None = None,
+    bias: Tensor | None = None,
+    activation: str = "none",
+    gated: bool = False,
+    softcap: float = 0.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`residual + softcap(activation(norm(x) @ matrix.T + bias))`, from and to float32 `[rows, width]`.
+
+    If `gated`, the matrix's rows alternate between gate and value, and the result is half as wide:
+    `activation(gate) * value`. On the CPU back end a row's result does not depend on the other rows.
+    """
+    if matrix.backend == "cpu":
+        return torch.ops.lockstep.cpu_linear.default(
+            x, matrix.data, matrix.scales, matrix.rows, *(norm or (None, None, 0.0)),
+            bias, _ACTIVATION_CODES[activation], gated, softcap, residual,
+        )  # fmt: skip
+    if norm is not None:
+        x = normalize(x, norm, backend="reference")
+    y = _product(x, matrix)
+    if bias is not None:
+        y = y + bias
+    activate = _ACTIVATIONS[activation]
+    y = activate(y[:, 0::2]) * y[:, 1::2] if gated else activate(y)
+    if softcap:
+        y = softcap * torch.tanh(y / softcap)
+    return y if residual is None else residual + y
+
+
+def _product(x: Tensor, matrix: Matrix) -> Tensor:
+    if matrix.scales is None:
+        # A GPU multiplies in the weights' own type; a CPU would be slower for it, as well as less exact.
+        dtype = matrix.data.dtype if x.is_cuda else torch.float32
+        return functional.linear(x.to(dtype), matrix.data.to(dtype)).float()
+    if matrix.backend == "triton":
+        return torch.ops.lockstep.triton_quantized_product.default(x, matrix.data, matrix.scales)
+    return functional.linear(round_activations(x), dequantize(matrix.data, matrix.scales, matrix.columns))
+
+
+@declare(
+    "cpu_linear(Tensor x, Tensor data, Tensor? scales, int outputs, Tensor? norm_weight, Tensor? norm_bias,"
+    " float eps, Tensor? bias, int activation, bool gated, float softcap, Tensor? residual) -> Tensor"
+)
+def _linear_shape(x: Tensor, data: Tensor, scales: Tensor | None, outputs: int, *options: object) -> Tensor:
+    *_, gated, _softcap, _residual = options
+    return x.new_empty(x.shape[0], outputs // 2 if gated else outputs)

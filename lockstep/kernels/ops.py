@@ -1,0 +1,35 @@
+"""Declares the `torch.ops.lockstep` operators that the back ends implement."""
+
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import torch
+
+Backend = Literal["reference", "cpu", "triton"]
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+# `torch.library.custom_op` would import Dynamo, which costs seconds and is not needed to run a built step.
+library = torch.library.Library("lockstep", "FRAGMENT")
+
+
+def declare(schema: str) -> Callable[[_Function], _Function]:
+    """Define an operator. The decorated function gives the shapes of its outputs, for tracing."""
+
+    def register(shapes: _Function) -> _Function:
+        name = library.define(schema, tags=(torch.Tag.needs_contiguous_strides,))
+
+        def on_meta(*arguments: object) -> object:
+            # One meta tensor among real ones is dispatched here too, and would give uninitialised memory.
+            if any(isinstance(argument, torch.Tensor) and not argument.is_meta for argument in arguments):
+                raise ValueError(f"the tensors of {name} must all be on one device")
+            return shapes(*arguments)
+
+        library.impl(name, on_meta, "Meta")
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # There are no gradients to record.
+        return shapes
+
+    return register
+
+
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple

@@ -1,0 +1,235 @@
+"""Attention over the static cache, for any mix of prefill and decoding.
+
+`_prepare` applies the norms and rope and writes the cache. `_attend` is flash attention on a tile whose rows
+are the query heads of one key head, for neighbouring tokens of one slot. With few tokens the live keys are
+split over programs, and `_merge` averages their results. Grids depend on shapes alone.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.library import wrap_triton
+
+from lockstep.kernels import attention as contract
+from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator, power_of_two
+
+_SLOT, _INDEX, _END = map(tl.constexpr, (contract.SLOT, contract.INDEX, contract.END))
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+_PROGRAMS = 8 if INTERPRETED else 1024  # Keys are split until there are about this many programs.
+_MOST_SPLITS = 32
+_CAPACITY_PER_SPLIT = 128
+
+
+@triton.jit
+def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest `dtype`."""
+    if _INTERPRETED and dtype == tl.bfloat16:  # The interpreter's own cast truncates.
+        bits = x.to(tl.uint32, bitcast=True)
+        x = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True), x)
+    return x.to(dtype)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if _INTERPRETED:  # NumPy has no bfloat16.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=["tokens", "layer", "slots", "capacity"])
+def _prepare(
+    qkv: tl.tensor, places: tl.tensor, rotation: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    tokens: tl.tensor, layer: tl.tensor, slots: tl.tensor, capacity: tl.tensor,
+    QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    HALF: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row of the tile is one head of one token: a query, a key or a value."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = rows // (QUERIES + 2 * KV_HEADS), rows % (QUERIES + 2 * KV_HEADS)
+    is_query, is_value = head < QUERIES, head >= QUERIES + KV_HEADS
+    lanes = tl.arange(0, LANES)[None, :]
+    present = (token < tokens) & (lanes < SIZE)
+    rotated = present & ~is_value & (lanes < 2 * HALF)
+    partners = tl.where(lanes < HALF, lanes + HALF, lanes - HALF)
+    x = tl.load(qkv + rows * SIZE + lanes, present, 0.0)
+    partner = tl.load(qkv + rows * SIZE + partners, rotated, 0.0)
+    if query_norm is not None:
+        factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + EPS)
+        weight = tl.where(is_query, tl.load(query_norm + lanes, lanes < SIZE), tl.load(key_norm + lanes, lanes < SIZE))
+        x = tl.where(is_value, x, x * factor * weight)
+        paired = lanes < 2 * HALF
+        weight = tl.where(is_query, tl.load(query_norm + partners, paired), tl.load(key_norm + partners, paired))
+        partner = partner * factor * weight
+    if rotation is not None:
+        angles = rotation + token * (2 * HALF) + tl.minimum(lanes, partners)
+        cos, sin = tl.load(angles, rotated), tl.load(angles + HALF, rotated)
+        x = tl.where(rotated, x * cos + tl.where(lanes < HALF, -partner, partner) * sin, x)
+    x = _narrow(x, keys.dtype.element_ty)
+
+    slot = tl.load(places + 3 * token + _SLOT, token < tokens, -1)
+    index = tl.load(places + 3 * token + _INDEX, token < tokens, 0)
+    kv_head = (head - QUERIES) % KV_HEADS
+    entries = (((slot + tl.cast(layer, tl.int64) * slots) * KV_HEADS + kv_head) * capacity + index) * WIDTH + lanes
+    tl.store(queries + (token * QUERIES + head) * SIZE + lanes, x, present & is_query)
+    tl.store(keys + entries, x, present & (slot >= 0) & ~is_query & ~is_value)
+    tl.store(values + entries, x, present & (slot >= 0) & is_value)
+
+
+@triton.jit(do_not_specialize=["tokens", "layer", "slots", "capacity", "mask_width"])
+def _attend(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, places: tl.tensor, mask: tl.tensor,
+    outputs: tl.tensor, log_sums: tl.tensor,
+    tokens: tl.tensor, layer: tl.tensor, slots: tl.tensor, capacity: tl.tensor, mask_width: tl.tensor,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write one split's `outputs` `[tokens, queries, splits, size]` and the logs of its softmax sums."""
+    TOKENS: tl.constexpr = ROWS // GROUP
+    first, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    # The host does not know where one slot's tokens end, so every token gets a program. The first of a run of
+    # equal slots serves the run, up to the next multiple of TOKENS, and the others leave.
+    slot = tl.load(places + 3 * first + _SLOT)
+    if tl.load(places + 3 * (first - 1) + _SLOT, first % TOKENS != 0, slot + 1) == slot:
+        return
+    rows, lanes = tl.arange(0, ROWS), tl.arange(0, LANES)
+    token = first + rows // GROUP
+    limit = tl.minimum(first - first % TOKENS + TOKENS, tokens)
+    same = tl.load(places + 3 * token + _SLOT, token < limit, slot + 1) == slot
+    served = token < tl.min(tl.where(same, limit, token))
+    heads = (token * KV_HEADS + kv_head) * GROUP + rows % GROUP
+    in_head = (lanes < SIZE)[None, :]
+    query = tl.load(queries + heads[:, None] * SIZE + lanes[None, :], served[:, None] & in_head, 0.0)
+
+    ends = tl.load(places + 3 * token + _END, served, 0).to(tl.int32)
+    ends = tl.where(slot >= 0, ends, 0)
+    begin, end = 0, tl.max(ends)
+    if WINDOW:
+        begins = tl.load(places + 3 * token + _INDEX, served, 0).to(tl.int32) - (WINDOW - 1)
+        begin = tl.maximum(tl.min(tl.where(served, begins, end)), 0)
+    share = ((end - begin + splits * KEYS - 1) // (splits * KEYS)) * KEYS
+    begin += split * share
+    end = tl.minimum(begin + share, end)
+
+    base = ((slot + tl.cast(layer, tl.int64) * slots) * KV_HEADS + kv_head) * capacity * WIDTH
+    peak = tl.full((ROWS,), -1e30, tl.float32)  # Finite, so that a row which sees nothing stays 0, not NaN.
+    total = tl.full((ROWS,), 0, tl.float32)
+    output = tl.full((ROWS, LANES), 0, tl.float32)
+    for start in range(begin, end, KEYS):
+        columns = start + tl.arange(0, KEYS)
+        entries, live = columns[:, None] * WIDTH + lanes[None, :], (columns < end)[:, None] & in_head
+        key = tl.load(keys + base + entries, live, 0.0)
+        scores = _dot(query, tl.trans(key), tl.full((ROWS, KEYS), 0, tl.float32)) * SCALE
+        if SOFTCAP != 0:
+            scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (2 / SOFTCAP)) + 1)
+        visible = columns[None, :] < ends[:, None]
+        if WINDOW:
+            visible &= columns[None, :] >= begins[:, None]
+        if mask is not None:
+            in_mask = served[:, None] & (columns < end)[None, :]
+            visible &= tl.load(mask + token[:, None] * mask_width + columns[None, :], in_mask, False)
+        scores = tl.where(visible, scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        value = tl.load(values + base + entries, live, 0.0)
+        # 0 * NaN is NaN, so hidden values are cleared; a visible NaN has already spoilt its key's score.
+        value = tl.where(tl.abs(value.to(tl.float32)) < float("inf"), value, 0.0)
+        output = _dot(_narrow(weights, value.dtype), value, output * decay[:, None])
+
+    parts = heads * splits + split
+    output /= tl.where(total == 0, 1.0, total)[:, None]
+    tl.store(outputs + parts[:, None] * SIZE + lanes[None, :], output, served[:, None] & in_head)
+    tl.store(log_sums + parts, peak + tl.log(total), served)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    outputs: tl.tensor, log_sums: tl.tensor, merged: tl.tensor, splits: tl.tensor,
+    SIZE: tl.constexpr, SPLITS: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Average one head's splits, each weighted by its softmax sum."""
+    head, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    parts, present = head * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
+    logs = tl.load(log_sums + parts, present, float("-inf"))
+    weights = tl.exp(logs - tl.maximum(tl.max(logs), -1e30))
+    total = tl.sum(weights)
+    output = tl.load(outputs + parts[:, None] * SIZE + lanes[None, :], present[:, None] & (lanes < SIZE), 0.0)
+    output = tl.sum(output * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
+    tl.store(merged + head * SIZE + lanes, output, lanes < SIZE)
+
+
+def _tile(group: int, lanes: int, dtype: torch.dtype, masked: bool, decoding: bool) -> dict[str, int]:
+    """A tile of `_attend` that stays in registers and in 64 KiB of shared memory."""
+    # Float32 goes without tensor cores, which would round it, and each byte of a mask needs its own address.
+    if dtype == torch.float32 or masked:
+        rows, keys = 16, 16
+    elif lanes > 128:
+        rows, keys = 16 if decoding else 32, 32
+    else:
+        rows, keys = 16 if decoding else 64, 64 if decoding or lanes <= 64 else 32
+    return {
+        "ROWS": max(rows, power_of_two(group)),
+        "KEYS": 64 if INTERPRETED else keys,
+        "num_warps": 8 if lanes > 128 else 4,
+        "num_stages": 1 if lanes > 128 and dtype == torch.float32 else 2,
+    }
+
+
+def _output(
+    qkv: Tensor, keys: Tensor, values: Tensor, layer: int, places: Tensor,
+    rotation: Tensor | None, mask: Tensor | None, queries: int, size: int, *_: object,
+) -> Tensor:  # fmt: skip
+    return qkv.new_empty(qkv.shape[0], queries * size)
+
+
+@operator("triton_attention", contract.ARGUMENTS, _output, mutates=("keys", "values"))
+def attention(
+    qkv: Tensor, keys: Tensor, values: Tensor, layer: int, places: Tensor,
+    rotation: Tensor | None, mask: Tensor | None, queries: int, size: int, scale: float, window: int,
+    softcap: float, query_norm: Tensor | None, key_norm: Tensor | None, eps: float,
+) -> Tensor:  # fmt: skip
+    if not (keys.is_contiguous() and values.is_contiguous()):
+        raise ValueError("the cache must be contiguous")
+    qkv, places = qkv.contiguous(), places.contiguous()
+    rotation, mask, query_norm, key_norm = (
+        None if tensor is None else tensor.contiguous() for tensor in (rotation, mask, query_norm, key_norm)
+    )
+    tokens, slots, capacity = qkv.shape[0], keys.shape[1], keys.shape[3]
+    # What belongs to the architecture is compiled in, so it must not stay symbolic.
+    queries, size, kv_heads = int(queries), int(size), int(keys.shape[2])
+    lanes = max(16, power_of_two(size))
+    sizes = {"KV_HEADS": kv_heads, "SIZE": size, "WIDTH": int(keys.shape[4]), "LANES": lanes}
+
+    prepared = keys.new_empty(tokens, queries, size)
+    rows = 256 if INTERPRETED else max(1, 512 // lanes)
+    wrap_triton(_prepare)[(divide_up(tokens * (queries + 2 * kv_heads), rows),)](
+        qkv, places, rotation, query_norm, key_norm, prepared, keys, values, tokens, layer, slots, capacity,
+        QUERIES=queries, HALF=0 if rotation is None else int(rotation.shape[1]) // 2, EPS=float(eps),
+        ROWS=rows, **sizes,
+    )  # fmt: skip
+
+    most_splits = torch.sym_min(divide_up(capacity, _CAPACITY_PER_SPLIT), _MOST_SPLITS)
+    splits = torch.sym_min(most_splits, torch.sym_max(1, _PROGRAMS // torch.sym_max(1, tokens * kv_heads)))
+    parts = tokens * queries * splits  # Flat, or tracing would guard on whether a dimension `splits` is 1.
+    outputs, log_sums = qkv.new_empty(parts * size), qkv.new_empty(parts)
+    group = queries // kv_heads
+    tile = _tile(group, lanes, keys.dtype, mask is not None, decoding=statically_known_true(tokens <= slots))
+    wrap_triton(_attend)[(tokens, kv_heads, splits)](
+        prepared, keys, values, places, mask, outputs, log_sums,
+        tokens, layer, slots, capacity, 0 if mask is None else mask.shape[1],
+        GROUP=group, SCALE=float(scale), WINDOW=int(window), SOFTCAP=float(softcap), **sizes, **tile,
+    )  # fmt: skip
+    if statically_known_true(splits == 1):
+        return outputs.view(tokens, queries * size)
+    merged = qkv.new_empty(tokens, queries * size)
+    wrap_triton(_merge)[(tokens * queries,)](
+        outputs, log_sums, merged, splits, SIZE=size, SPLITS=_MOST_SPLITS, LANES=lanes
+    )
+    return merged

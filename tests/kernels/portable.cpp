@@ -1,0 +1,259 @@
+// Checks the kernels against naive loops, without PyTorch, so that it can run on any target or in an emulator.
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <vector>
+
+#include "kernels.h"
+#include "team.h"
+
+using namespace lockstep;
+using std::vector;
+
+namespace {
+
+std::mt19937 generator(0);
+int checks = 0;
+
+int pick(std::initializer_list<int> choices) { return choices.begin()[generator() % choices.size()]; }
+float uniform(float reach) { return (int(generator() % 20001) - 10000) * reach / 10000; }
+
+vector<float> uniforms(int count, float reach) {
+  vector<float> values(count);
+  for (float& value : values) value = uniform(reach);
+  return values;
+}
+
+void expect(bool holds, const char* what) {
+  ++checks;
+  if (holds) return;
+  std::printf("FAILED at check %d: %s\n", checks, what);
+  std::exit(1);
+}
+
+void expect_near(double actual, double expected, const char* what) {
+  expect(std::abs(actual - expected) <= 2e-5 * (1 + std::abs(expected)), what);
+}
+
+// To the nearest number of the format, ties to even.
+double rounded(double x, Format format) {
+  if (format == Format::kFloat || x == 0) return x;
+  const int last_bit = format == Format::kHalf ? std::max(std::ilogb(x), -14) - 10 : std::ilogb(x) - 7;
+  return std::ldexp(std::nearbyint(std::ldexp(x, -last_bit)), last_bit);
+}
+
+// Stores a number near `x` as element `index`, and returns it.
+double put(vector<uint32_t>& memory, int index, float x, Format format) {
+  x = rounded(x, format);
+  if (format == Format::kFloat) return memory[index] = std::bit_cast<uint32_t>(x), x;
+  uint32_t bits = std::bit_cast<uint32_t>(x) >> 16;
+  if (format == Format::kHalf) bits = (bits & 0x8000) | std::bit_cast<uint32_t>(std::abs(x) * 0x1p-112f) >> 13;
+  memory[index / 2] |= bits << index % 2 * 16;
+  return x;
+}
+
+struct Weights {
+  vector<uint32_t> data, scales;
+  vector<double> values;  // [rows, columns]
+
+  Weights(int rows, int columns, Format format) : values(rows * columns) {
+    const int panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
+    const int bits = format == Format::kInt8 ? 8 : format == Format::kInt4 ? 4 : 0;
+    const int dense_words = divide_up(rows, kStrip) * kStrip * columns / (format == Format::kFloat ? 1 : 2);
+    data.resize(bits ? panels * kPanel * groups * bits : dense_words);
+    scales.resize(panels * groups * kPanel / 2);
+    for (int row = 0; row < rows; ++row) {
+      const int panel = row / kPanel, lane = row % kPanel;
+      double scale = 0;
+      for (int column = 0; column < columns; ++column) {
+        double& value = values[row * columns + column];
+        if (!bits) {
+          value = put(data, (row / kStrip * columns + column) * kStrip + row % kStrip, uniform(0.3), format);
+          continue;
+        }
+        const int group = panel * groups + column / kGroup, place = column % kGroup, byte = place % (4 * bits);
+        if (place == 0) scale = put(scales, group * kPanel + lane, uniform(0.6 / (1 << bits)), Format::kHalf);
+        const uint32_t code = generator() % (1 << bits);
+        data[(group * bits + byte / 4) * kPanel + lane] |= code << (byte % 4 * 8 + (place == byte ? 0 : 4));
+        value = scale * (int(code) - (1 << (bits - 1)));
+      }
+    }
+  }
+};
+
+double activate(double x, Activation activation) {
+  switch (activation) {
+    case Activation::kGelu: return x / 2 * (1 + std::erf(x / std::sqrt(2)));
+    case Activation::kGeluTanh: return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case Activation::kRelu: return std::max(x, 0.0);
+    case Activation::kSilu: return x / (1 + std::exp(-x));
+    default: return x;
+  }
+}
+
+void check_norm(const vector<float>& x, int size, const Norm& norm, vector<float>& out) {
+  normalize(x.data(), x.size() / size, size, norm, nullptr, out.data());
+  for (size_t start = 0; start < x.size(); start += size) {
+    double mean = 0, variance = norm.eps;
+    for (int i = 0; norm.bias && i < size; ++i) mean += x[start + i] / double(size);
+    for (int i = 0; i < size; ++i) variance += std::pow(x[start + i] - mean, 2) / size;
+    for (int i = 0; i < size; ++i) {
+      const double scaled = (x[start + i] - mean) / std::sqrt(variance) * norm.weight[i];
+      expect_near(out[start + i], scaled + (norm.bias ? norm.bias[i] : 0), "normalize");
+    }
+  }
+}
+
+void round_to_int8(float* x, int size) {
+  for (int start = 0; start < size; start += kGroup) {
+    float scale = 1e-30;
+    for (int i = start; i < std::min(size, start + kGroup); ++i) scale = std::max(scale, std::abs(x[i]) / 127);
+    for (int i = start; i < std::min(size, start + kGroup); ++i) x[i] = std::nearbyint(x[i] / scale) * scale;
+  }
+}
+
+void check_linear(Format format) {
+  const int rows = pick({1, 2, 3, 5, 9, 19, 35}), columns = pick({1, 7, 32, 45, 100}), gated = pick({0, 1});
+  const int width = pick({1, 15, 16, 49, 101}), outputs = width << gated;
+  const Weights weights(outputs, columns, format);
+  const Matrix matrix{weights.data.data(), weights.scales.data(), format, outputs, columns};
+  const auto x = uniforms(rows * columns, 2), gain = uniforms(columns, 1), shift = uniforms(columns, 1);
+  const auto bias = uniforms(outputs, 1), residual = uniforms(rows * width, 1);
+  const Norm norm{pick({0, 1}) ? gain.data() : nullptr, pick({0, 1}) ? shift.data() : nullptr, 0.01};
+  vector<float> input = x, out(rows * width), alone(width), embedded(columns);
+  Linear op{x.data(), rows, matrix, norm, bias.data(), Activation(pick({0, 1, 2, 3, 4})), bool(gated),
+            float(pick({0, 3})), residual.data(), out.data()};
+  linear(op);
+  if (norm.weight) check_norm(x, columns, norm, input);
+
+  for (int row = 0; row < rows; ++row) {
+    if (format == Format::kInt8 || format == Format::kInt4) round_to_int8(&input[row * columns], columns);
+    const auto product = [&](int output) {
+      double sum = bias[output];
+      for (int i = 0; i < columns; ++i) sum += weights.values[output * columns + i] * input[row * columns + i];
+      return sum;
+    };
+    for (int i = 0; i < width; ++i) {
+      double y = activate(product(i << gated), op.activation) * (gated ? product(2 * i + 1) : 1);
+      if (op.softcap) y = op.softcap * std::tanh(y / op.softcap);
+      expect_near(out[row * width + i], y + residual[row * width + i], "linear");
+    }
+    op.x = &x[row * columns], op.rows = 1, op.residual = &residual[row * width], op.out = alone.data();
+    linear(op);
+    expect(std::equal(alone.begin(), alone.end(), &out[row * width]), "linear gives a row alone the same bits");
+  }
+  embed(matrix, outputs - 1, 1, nullptr, embedded.data());
+  expect(std::equal(embedded.begin(), embedded.end(), weights.values.end() - columns), "embed");
+}
+
+void check_attention(Format format, int tokens) {
+  const int kv_heads = pick({1, 2}), group = pick({1, 3}), queries = kv_heads * group, size = pick({3, 16, 22, 70});
+  const int half = pick({0, size / 2}), capacity = divide_up(tokens, kPanel) * kPanel, heads = queries + 2 * kv_heads;
+  const auto qkv = uniforms(tokens * heads * size, 2), turns = uniforms(tokens * 2 * half, 1);
+  vector<uint32_t> keys(kv_heads * capacity * divide_up(size, kPanel) * kPanel / (format == Format::kFloat ? 1 : 2), ~0u);
+  vector<uint32_t> values = keys;  // NaN in every format.
+  vector<Place> places;
+  for (int token = 0; token < tokens; ++token) places.push_back({0, token, token + 1});
+  vector<uint8_t> mask(pick({0, 0, tokens * tokens}));
+  for (auto& visible : mask) visible = pick({0, 1, 1});
+  vector<float> out(tokens * queries * size), alone(queries * size), turned = qkv;
+  Attention op{qkv.data(), places.data(), tokens, keys.data(), values.data(), format, queries, kv_heads, size, capacity,
+               turns.data(), half, mask.empty() ? nullptr : reinterpret_cast<bool*>(mask.data()), tokens, 0.25,
+               float(pick({0, 2})), pick({0, 0, 5}), {}, {}, out.data()};
+  attention(op);
+
+  const auto head_of = [&](int token, int head) { return &turned[(token * heads + head) * size]; };
+  for (int token = 0; token < tokens; ++token)
+    for (int head = 0; head < heads; ++head) {
+      float* x = head_of(token, head);
+      for (int i = 0; i < half && head < queries + kv_heads; ++i) {
+        const float cos = turns[token * 2 * half + i], sin = turns[token * 2 * half + half + i], first = x[i];
+        x[i] = first * cos - x[half + i] * sin;
+        x[half + i] = x[half + i] * cos + first * sin;
+      }
+      for (int i = 0; i < size && head >= queries; ++i) x[i] = rounded(x[i], format);
+    }
+  for (int token = tokens - 1; token >= 0; token -= 1 + tokens / 8) {
+    for (int head = 0; head < queries; ++head) {
+      vector<double> sums(size);
+      double total = 0;
+      for (int key = op.window ? std::max<int>(0, token + 1 - op.window) : 0; key <= token; ++key) {
+        if (op.mask && !mask[token * tokens + key]) continue;
+        double score = 0;
+        for (int i = 0; i < size; ++i) score += 0.25 * head_of(token, head)[i] * head_of(key, queries + head / group)[i];
+        const double weight = std::exp(op.softcap ? op.softcap * std::tanh(score / op.softcap) : score);
+        for (int i = 0; i < size; ++i) sums[i] += weight * head_of(key, queries + kv_heads + head / group)[i];
+        total += weight;
+      }
+      for (int i = 0; i < size; ++i)
+        expect_near(out[(token * queries + head) * size + i], total ? sums[i] / total : 0, "attention");
+    }
+    Attention one = op;
+    one.qkv += token * heads * size, one.places += token, one.tokens = 1, one.out = alone.data();
+    one.rotation += token * 2 * half, one.mask += op.mask ? token * tokens : 0;
+    attention(one);
+    expect(std::equal(alone.begin(), alone.end(), &out[token * queries * size]), "attention gives a token alone the same bits");
+  }
+}
+
+double noise(uint64_t seed, uint32_t position, uint32_t token) {
+  std::array<uint32_t, 4> words{token, position, 0, 0};
+  for (uint32_t round = 0; round < 10; ++round) {
+    const uint64_t first = words[0] * 0xD2511F53ull, second = words[2] * 0xCD9E8D57ull;
+    words = {uint32_t(second >> 32 ^ words[1] ^ (seed + round * 0x9E3779B9)), uint32_t(second),
+             uint32_t(first >> 32 ^ words[3] ^ ((seed >> 32) + round * 0xBB67AE85)), uint32_t(first)};
+  }
+  return -std::log1p(-(words[0] + words[1] * 0x1p-32) * 0x1p-32);
+}
+
+void check_sample() {
+  const int vocab = pick({1, 3, 17, 100, 1501});
+  const auto logits = uniforms(vocab, 6);
+  const Settings settings{pick({0, 7, 10, 20}) / 10.f, pick({5, 9, 10}) / 10.f, pick({0, 0, 1}) / 10.f};
+  const Counters counters{pick({0, 1, 10}), int64_t(generator() * 0x9E3779B97F4A7C15ull), pick({0, 5, 70000})};
+  int64_t token;
+  ByMode logprobs;
+  Summary summary;
+  sample({logits.data(), 1, vocab, &settings, &counters, nullptr, 0, &token, &logprobs, &summary});
+
+  vector<float> ranked = logits;
+  std::sort(ranked.rbegin(), ranked.rend());
+  const auto weight = [&](float logit) { return std::exp((double(logit) - ranked[0]) / (settings.temperature ? settings.temperature : 1)); };
+  const auto weight_from = [&](float cutoff) {
+    double sum = 0;
+    for (float logit : ranked) sum += logit >= cutoff ? weight(logit) : 0;
+    return sum;
+  };
+  float cutoff = ranked.back();
+  if (settings.temperature) {
+    const int top_k = counters.top_k ? std::min<int>(counters.top_k, vocab) : vocab;
+    double missing = settings.top_p < 1 ? settings.top_p * weight_from(ranked[top_k - 1]) : INFINITY;
+    for (int i = 0; i < top_k && missing > 0 && weight(ranked[i]) >= settings.min_p; ++i) missing -= weight(cutoff = ranked[i]);
+  }
+  int winner = 0;
+  double best = 0;
+  for (int id = 0; id < vocab; ++id) {
+    const double ratio = weight(logits[id]) / (settings.temperature ? noise(counters.seed, counters.position, id) : 1);
+    if (logits[id] >= cutoff && ratio > best) best = ratio, winner = id;
+  }
+  expect(token == winner, "the sampled token");
+  expect_near(logprobs.tempered, std::log(weight(logits[winner]) / weight_from(ranked.back())), "the tempered log-probability");
+  expect_near(logprobs.processed, std::log(weight(logits[winner]) / weight_from(cutoff)), "the processed log-probability");
+}
+
+}  // namespace
+
+int main() {
+  for (int round = 0; round < 150; ++round) {
+    set_team_size(1 + round / 50);
+    check_linear(Format(round % 5));
+    check_sample();
+    if (round % 4 == 0) check_attention(Format(round % 3), round % 20 ? pick({1, 17, 40}) : 290);
+  }
+  std::printf("%d checks passed\n", checks);
+}

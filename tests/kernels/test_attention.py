@@ -1,0 +1,195 @@
+"""`attention` and `rotation`: C++ against the reference, and the reference against a loop over heads."""
+
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lockstep.kernels.attention import BLOCK, END, INDEX, SLOT, Heads, attention, rotation
+from lockstep.kernels.ops import round_up
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+BACKENDS = ["cpu", "reference"]
+
+
+@dataclass(frozen=True)
+class Case:
+    qkv: torch.Tensor
+    places: torch.Tensor
+    heads: Heads
+    kv_heads: int
+    turns: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
+
+    def new_cache(self, dtype):
+        """Full of NaN, so that any read of an unwritten entry shows."""
+        slots, capacity = (int(self.places[:, column].max()) + 1 for column in (SLOT, INDEX))
+        shape = (2, 2, slots, self.kv_heads, round_up(capacity, BLOCK), round_up(self.heads.size, BLOCK))
+        return torch.full(shape, torch.nan, dtype=dtype)
+
+    def run(self, cache, backend, tokens=slice(None)):
+        turns, mask = (None if tensor is None else tensor[tokens] for tensor in (self.turns, self.mask))
+        return attention(self.qkv[tokens], *cache, 1, self.places[tokens], self.heads, turns, mask, backend=backend)
+
+
+def random_case(seed, lengths, *, causal=True):
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    kv_heads, size = rng.choice([1, 2, 3]), rng.choice([1, 2, 6, 16, 20, 33, 64, 80])
+    queries = kv_heads * rng.choice([1, 2, 3, 4, 7])
+    norms = (torch.randn(size), torch.randn(size), 1e-3) if rng.random() < 0.3 else ()
+    window = rng.choice([0, 0, 0, 1, 4, 17, max(lengths) // 2])
+    heads = Heads(queries, size, size**-0.5, window, rng.choice([0.0, 0.0, 2.0]), *norms)
+    places = []
+    for slot, length in zip(rng.sample(range(len(lengths)), len(lengths)), lengths, strict=True):
+        prefix = 0 if causal else rng.randint(0, length)
+        places += [(slot, index, max(index + 1, prefix)) for index in range(length)]
+        places += [(-1, 0, 0)] * rng.choice([0, 0, 2])
+    half = rng.choice([0, size // 4, size // 2])
+    angles = torch.randn(len(places), half) * 3
+    turns = torch.cat([angles.cos(), angles.sin()], dim=1) if half else None
+    mask = torch.rand(len(places), max(lengths)) < rng.choice([0.1, 0.9]) if rng.random() < 0.3 else None
+    qkv = torch.randn(len(places), (queries + 2 * kv_heads) * size)
+    return Case(qkv, torch.tensor(places), heads, kv_heads, turns, mask)
+
+
+def naive(case):
+    heads, places = case.heads, case.places.tolist()
+    query, key, value = (
+        case.qkv.double().unflatten(1, (-1, heads.size)).split([heads.queries, case.kv_heads, case.kv_heads], dim=1)
+    )
+    if heads.query_norm is not None:
+        query = query / (query.square().mean(2, keepdim=True) + heads.eps).sqrt() * heads.query_norm
+        key = key / (key.square().mean(2, keepdim=True) + heads.eps).sqrt() * heads.key_norm
+    if case.turns is not None:
+        half = case.turns.shape[1] // 2
+        for x in (query, key):
+            turned = torch.complex(x[..., :half], x[..., half : 2 * half])
+            turned *= torch.complex(*case.turns[:, None].chunk(2, dim=2))
+            x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
+    output = torch.zeros_like(query)
+    for token, (slot, own, end) in enumerate(places):
+        seen = [
+            other
+            for other, (other_slot, index, _) in enumerate(places)
+            if other_slot == slot >= 0 and index < end
+            if not heads.window or index > own - heads.window
+            if case.mask is None or case.mask[token, index]
+        ]
+        for head, queries in enumerate(query[token].chunk(case.kv_heads)):
+            scores = queries @ key[seen, head].T * heads.scale
+            if heads.softcap:
+                scores = heads.softcap * torch.tanh(scores / heads.softcap)
+            output[token].chunk(case.kv_heads)[head][:] = scores.softmax(1) @ value[seen, head]
+    return output.flatten(1).float()
+
+
+def test_the_reference_agrees_with_a_naive_loop():
+    for seed in range(30):
+        case = random_case(seed, [1, 5, 19], causal=seed % 2)
+        assert_close(case.run(case.new_cache(torch.float32), "reference"), naive(case), msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_kernel_agrees_with_the_reference(dtype):
+    for seed in range(60):
+        lengths = [[1], [16, 17, 2], [33, 1, 70]][seed % 3] if seed > 7 else [255 + seed % 3, 530]
+        case = random_case(seed, lengths, causal=seed % 2)
+        if dtype != torch.float32:  # A last bit of a norm could round a key to its neighbour.
+            case = replace(case, heads=case.heads._replace(key_norm=None, query_norm=None))
+        actual, expected = (case.run(case.new_cache(dtype), backend) for backend in BACKENDS)
+        assert_close(actual, expected, atol=2e-5, rtol=2e-5, msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_bits_do_not_depend_on_chunks_batch_mates_or_threads(dtype, threads):
+    """Single tokens on a long context share their keys among threads; chunks do not."""
+    for seed in range(14):
+        case, rng = random_case(seed, [600, 40] if seed % 2 else [7, 35, 18]), random.Random(seed)
+        tokens = torch.arange(len(case.qkv))
+        whole = case.run(case.new_cache(dtype), "cpu")
+        by_index = case.places[:, INDEX].argsort(stable=True)
+        for count, order, sizes in [(1, tokens, [1, 1, 9]), (3, tokens, [1, 1, 2, 3, 50]), (2, by_index, [1, 3, 64])]:
+            cache, start = case.new_cache(dtype), 0
+            with threads(count):
+                while len(chunk := order[start : (start := start + rng.choice(sizes))]):
+                    assert torch.equal(case.run(cache, "cpu", chunk), whole[chunk]), (seed, count, start)
+
+
+def test_a_mask_gives_the_bits_of_the_lengths_and_window_that_it_spells_out():
+    for seed in range(8):
+        case = replace(random_case(seed, [300, 21]), mask=None)
+        columns, window = torch.arange(300), case.heads.window or 300
+        mask = (columns < case.places[:, END, None]) & (columns > case.places[:, INDEX, None] - window)
+        places = case.places.clone()
+        places[:, END] = 300
+        masked = replace(case, places=places, heads=case.heads._replace(window=0), mask=mask)
+        assert torch.equal(*(each.run(case.new_cache(torch.float32), "cpu") for each in (case, masked))), seed
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("hidden_by", ["mask", "window", "length"])
+def test_hidden_entries_have_no_effect(backend, poison, hidden_by):
+    for seed in range(6):
+        case = random_case(seed, [40])
+        case = replace(case, mask=None, heads=case.heads._replace(window=4 if hidden_by == "window" else 0))
+        if hidden_by == "mask":
+            case = replace(case, mask=(torch.arange(40) != 20).repeat(len(case.qkv), 1))
+        clean = case.run(case.new_cache(torch.float32), backend)
+        case.qkv[20, case.heads.queries * case.heads.size :] = poison
+        blind = {"mask": slice(None), "window": slice(24, None), "length": slice(20)}[hidden_by]
+        assert torch.equal(case.run(case.new_cache(torch.float32), backend)[blind], clean[blind]), seed
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_visible_nan_is_not_lost(backend):
+    case = Case(torch.randn(600, 24), torch.tensor([(0, i, i + 1) for i in range(600)]), Heads(1, 8, 1.0), 1)
+    case.qkv[300] = torch.nan
+    assert case.run(case.new_cache(torch.float32), backend)[300:].isnan().all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_only_the_given_places_are_written(backend):
+    case = Case(torch.randn(3, 48), torch.tensor([(1, 17, 0), (-1, 3, 4), (2, 0, 1)]), Heads(1, 16, 1.0), 1)
+    cache = case.new_cache(torch.float32)
+    assert case.run(cache, backend, slice(0)).shape == (0, 16)
+    assert cache.isnan().all()
+    assert not case.run(cache, backend)[:2].any()  # One token sees nothing, and one is filler.
+    assert cache.isfinite().sum((3, 4, 5)).tolist() == [[[0, 0, 0], [0, 16, 16]]] * 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_narrow_cache_rounds_as_pytorch_does(dtype):
+    torch.manual_seed(0)
+    exact = torch.arange(-(2**15), 2**15).short().view(dtype).float()
+    ties = (exact[:-1] / 2 + exact[1:] / 2)[::7]
+    numbers = torch.cat([ties, torch.randint(-(2**31), 2**31, (8000,)).int().view(torch.float32), exact[::64]])
+    numbers = numbers[-16384:].view(256, 64)
+    case = Case(numbers.repeat(1, 3), torch.tensor([(0, i, 0) for i in range(256)]), Heads(1, 64, 1.0), 1)
+    case.run(cache := case.new_cache(dtype), "cpu")
+    assert_close(cache[1, 1, 0, 0], numbers.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("positions", [[], [0], [1, 7, 2047, 131071]])
+def test_rotation(backend, positions):
+    positions, frequencies = torch.tensor(positions, dtype=torch.int64), 10000 ** -(torch.arange(19) / 19)
+    angles = torch.outer(positions.float(), frequencies).double()  # Rounded to float32, as transformers does.
+    expected = torch.cat([angles.cos(), angles.sin()], dim=1) * 1.25
+    assert_close(rotation(positions, frequencies, 1.25, backend=backend), expected.float(), atol=3e-7, rtol=0)
+
+
+@pytest.mark.parametrize("sequences", [1, 5, 70])
+def test_decoding_one_token_in_each_slot_gives_the_bits_of_prefill(sequences, threads):
+    for seed in range(8):
+        case = random_case(seed, [3] * sequences)
+        whole, cache = case.run(case.new_cache(torch.float16), "cpu"), case.new_cache(torch.float16)
+        for index in range(3):
+            step = (case.places[:, INDEX] == index).nonzero()[:, 0]
+            with threads(1 + seed % 3):
+                assert torch.equal(case.run(cache, "cpu", step), whole[step]), (seed, index)

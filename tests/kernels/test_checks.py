@@ -1,0 +1,137 @@
+"""Every C++ op refuses what it could overrun or misread, before it touches memory."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("kernels")
+ops = torch.ops.lockstep
+
+
+def good_call(case):
+    """An op and arguments that it accepts, with every optional tensor given."""
+    torch.manual_seed(0)
+    random, ids = torch.randn, torch.tensor([0, 2, 1])
+    dense = {"data": random(1, 40, 48, 1), "scales": None}
+    int8 = {"data": torch.randint(256, (2, 16, 16, 4), dtype=torch.uint8), "scales": random(2, 2, 16, 1).half()}
+    linear = {
+        "x": random(3, 40), "outputs": 20, "norm_weight": random(40), "norm_bias": random(40), "eps": 0.1,
+        "bias": random(20), "activation": 4, "gated": True, "softcap": 0.0, "residual": random(3, 10),
+    }  # fmt: skip
+    embed = {"ids": ids, "rows": 20, "columns": 40, "scale": 1.0, "residual": random(3, 40)}
+    arguments = {
+        "linear": linear | dense,
+        "linear int8": linear | int8,
+        "embed": embed | dense,
+        "embed int8": embed | int8,
+        "norm": {"x": random(3, 9), "weight": random(9), "bias": random(9), "eps": 0.1, "residual": random(3, 9)},
+        "select": {"x": random(3, 9), "rows": ids},
+        "rotation": {"positions": ids, "frequencies": random(4), "scale": 1.0},
+        "sample": {
+            "logits": random(3, 9), "settings": torch.rand(3, 3), "counters": ids.repeat(3, 1), "q": torch.rand(3, 9),
+            "first_token": 0,
+        },
+        "attention": {
+            "qkv": random(3, 64), "keys": random(2, 3, 2, 32, 16), "values": random(2, 3, 2, 32, 16), "layer": 1,
+            "places": torch.tensor([[0, 0, 1], [1, 5, 6], [2, 31, 32]]), "rotation": random(3, 8),
+            "mask": random(3, 32) > 0, "queries": 4, "size": 8, "scale": 1.0, "window": 0, "softcap": 0.0,
+            "query_norm": random(8), "key_norm": random(8), "eps": 0.1,
+        },
+    }  # fmt: skip
+    return getattr(ops, f"cpu_{case.split()[0]}"), arguments[case]
+
+
+CASES = ["linear", "linear int8", "embed", "embed int8", "norm", "select", "rotation", "sample", "attention"]
+IN_PLACE = {"data", "scales", "keys", "values"}
+
+
+def tensors_in(arguments):
+    return [(name, value) for name, value in arguments.items() if isinstance(value, torch.Tensor)]
+
+
+def assert_refused(op, arguments, change, error=ValueError):
+    before = [(tensor, tensor.clone()) for _, tensor in tensors_in(arguments)]
+    with pytest.raises(error):
+        op(**arguments | change)
+        pytest.fail(f"accepted {change}")
+    assert all(torch.equal(*pair) for pair in before)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_wrong_types_and_ranks(case):
+    op, arguments = good_call(case)
+    op(**arguments)
+    for name, tensor in tensors_in(arguments):
+        for dtype in (torch.float64, torch.int32, torch.int8):
+            assert_refused(op, arguments, {name: tensor.to(dtype)}, TypeError)
+        for reshaped in (tensor[None], tensor[0], tensor.flatten()[0]):
+            assert_refused(op, arguments, {name: reshaped})
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_wrong_devices_and_layouts(case):
+    op, arguments = good_call(case)
+    for name, tensor in tensors_in(arguments):
+        assert_refused(op, arguments, {name: tensor.to_sparse()}, (ValueError, NotImplementedError))
+        assert_refused(op, arguments, {name: tensor.to("meta")})
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ("select", "rotation")])
+def test_any_tensor_that_is_one_short_in_any_dimension(case):
+    op, arguments = good_call(case)
+    for name, tensor in tensors_in(arguments):
+        for dim, size in enumerate(tensor.shape):
+            assert_refused(op, arguments, {name: tensor.narrow(dim, 0, size - 1).contiguous()})
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_strided_inputs_are_read_rightly_and_strided_weights_and_caches_refused(case):
+    op, arguments = good_call(case)
+    expected = op(**arguments)
+    for name, tensor in tensors_in(arguments):
+        strided = {name: torch.stack([tensor, torch.zeros_like(tensor)], dim=-1)[..., 0]}
+        if name in IN_PLACE:
+            assert_refused(op, arguments, strided)
+        else:
+            torch.testing.assert_close(op(**arguments | strided), expected, atol=0, rtol=0)
+
+
+def last_place(*place):
+    return {"places": torch.tensor([[0, 0, 1], [1, 5, 6], place])}
+
+
+HUGE = 2**62
+OUT_OF_RANGE = {
+    "linear": [{"outputs": n} for n in (0, -20, 19, 50, HUGE)]
+    + [{"activation": -1}, {"activation": 5}, {"gated": False}, {"x": torch.ones(3, 0)}, {"norm_weight": None}],
+    "embed": [{"ids": torch.tensor([0, 1, id])} for id in (-1, 20, 2**32, HUGE)]
+    + [{"rows": 49}, {"rows": HUGE}, {"columns": 0}, {"columns": 41}],
+    "embed int8": [{"rows": 33}, {"ids": torch.tensor([0, 1, 20])}, {"columns": 65, "residual": None}],
+    "norm": [{"x": torch.ones(3, 0), "weight": torch.ones(0), "bias": None, "residual": None}],
+    "select": [{"rows": torch.tensor([row])} for row in (-1, 3, HUGE)],
+    "sample": [{"first_token": -1}, {"first_token": 2**32}, {"logits": torch.ones(3, 0), "q": None}],
+    "attention": [last_place(3, 0, 1), last_place(HUGE, 0, 1), last_place(0, -1, 1), last_place(0, 32, 1)]
+    + [last_place(0, 0, -1), last_place(0, 0, 33) | {"mask": None}, {"rotation": torch.ones(3, 10)}]
+    + [{"layer": -1}, {"layer": 2}, {"window": -1}, {"size": 0}, {"size": 17}, {"size": HUGE}]
+    + [{"queries": 0}, {"queries": HUGE}, {"queries": 3, "qkv": torch.ones(3, 56)}]
+    + [dict.fromkeys(("keys", "values"), torch.ones(shape)) for shape in [(2, 3, 2, 33, 16), (2, 3, 0, 32, 16)]],
+}
+
+
+@pytest.mark.parametrize("case", OUT_OF_RANGE)
+def test_indices_and_sizes_out_of_range(case):
+    op, arguments = good_call(case)
+    for change in OUT_OF_RANGE[case]:
+        assert_refused(op, arguments, change)
+
+
+@pytest.mark.parametrize("count", [0, -1, 1025])
+def test_thread_counts_out_of_range(count):
+    with pytest.raises(ValueError, match="threads must be"):
+        ops.set_threads(count)
+
+
+def test_a_package_that_is_not_open():
+    with pytest.raises(ValueError, match="not open"):
+        ops.run_package(-1, [], 1)
+    with pytest.raises(ValueError, match="not open"):
+        ops.close_package(-1)

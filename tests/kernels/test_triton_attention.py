@@ -1,0 +1,143 @@
+"""Triton attention against the reference: on the GPU if there is one, otherwise interpreted."""
+
+import pytest
+import torch
+
+from lockstep.kernels.attention import BLOCK, INDEX, SLOT, Heads, attention, rotation
+from lockstep.kernels.ops import round_up
+
+pytest.importorskip("triton", reason="Triton is not installed")
+from lockstep.kernels.triton import INTERPRETED
+
+# With a 16-bit cache, queries and weights are rounded to its type too.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+FILLER = [(-1, 0, 0)]
+
+
+@pytest.fixture
+def device():
+    return "cpu" if INTERPRETED else "cuda"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+
+
+def causal(slot, start, count=1):
+    return [(slot, index, index + 1) for index in range(start, start + count)]
+
+
+def check(
+    device, places, *, queries=4, kv_heads=2, size=16, rotated=None, capacity=96, dtype=torch.float32,
+    mask=None, spoil=None, **options,
+):  # fmt: skip
+    """All of the cache is NaN, except for the history of each slot. `spoil` may edit `qkv` and the cache."""
+    places = torch.tensor(places, dtype=torch.int64).reshape(-1, 3)
+    heads = Heads(queries, size, size**-0.5, **options)
+    qkv = torch.randn(len(places), (queries + 2 * kv_heads) * size)
+    cache = torch.full((2, 2, 4, kv_heads, capacity, round_up(size, BLOCK)), torch.nan, dtype=dtype)
+    for slot in range(4):
+        own = places[places[:, SLOT] == slot]
+        if len(own):
+            cache[:, 1, slot, :, : own[:, INDEX].min(), :size].normal_()
+    if spoil:
+        spoil(qkv, cache[:, 1])
+    half = (size if rotated is None else rotated) // 2
+    angles = rotation(places[:, INDEX], torch.rand(half), 1.0, backend="reference") if half else None
+
+    def run(backend, device):
+        def move(value):
+            return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
+
+        keys, values = move(cache[0]), move(cache[1])
+        rest = move(places), Heads(*map(move, heads)), move(angles), move(mask)
+        return attention(move(qkv), keys, values, 1, *rest, backend=backend).cpu(), keys.cpu(), values.cpu()
+
+    actual, expected = run("triton", device), run("reference", "cpu")
+    torch.testing.assert_close(actual[1:], expected[1:], equal_nan=True)
+    assert torch.equal(actual[2].nan_to_num(), expected[2].nan_to_num()), "values are rounded to nearest"
+    torch.testing.assert_close(actual[0], expected[0], atol=TOLERANCE[dtype], rtol=0, equal_nan=True)
+    return actual[0]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_a_mixed_batch(device, dtype):
+    places = causal(2, 70) + causal(0, 0, 37) + FILLER + causal(3, 60, 5) + causal(1, 0) + 2 * FILLER
+    output = check(device, places, dtype=dtype)
+    assert output.isfinite().all()
+    assert not output[-2:].any()
+
+
+@pytest.mark.parametrize(
+    ("queries", "kv_heads", "size", "rotated"), [(3, 3, 8, 0), (6, 2, 20, 20), (7, 1, 80, 32), (20, 1, 6, 2)]
+)
+def test_odd_heads_with_norms(device, queries, kv_heads, size, rotated):
+    norms = {"query_norm": torch.rand(size) + 0.5, "key_norm": torch.rand(size) + 0.5, "eps": 0.01}
+    places = causal(1, 3, 7) + causal(0, 9)
+    check(device, places, queries=queries, kv_heads=kv_heads, size=size, rotated=rotated, **norms)
+
+
+def test_slots_may_alternate(device):
+    check(device, causal(0, 5) + causal(1, 8) + causal(0, 6, 2) + causal(1, 9))
+
+
+@pytest.mark.parametrize("window", [1, 4, 70])
+def test_window_and_softcap(device, window):
+    def spoil(qkv, cache):
+        cache[:, 1, :, : 81 - window] = torch.nan
+
+    output = check(device, causal(0, 0, 11) + causal(1, 80, 3), window=window, softcap=1.5, spoil=spoil)
+    assert output.isfinite().all()
+
+
+def test_a_mask_hides_keys_and_may_hide_all(device):
+    def spoil(qkv, cache):
+        cache[:, 0, :, 3], cache[:, 0, :, 66] = torch.nan, torch.inf
+
+    mask = torch.rand(5, 77) < 0.6
+    mask[:, [3, 66]] = mask[2] = False
+    output = check(device, [(0, index, 75) for index in range(70, 75)], mask=mask, spoil=spoil)
+    assert output.isfinite().all()
+    assert not output[2].any()
+
+
+@pytest.mark.parametrize("capacity", [96, 512])
+def test_nan_reaches_only_the_tokens_that_see_it(device, capacity):
+    def spoil(qkv, cache):
+        qkv[1] = torch.nan
+
+    output = check(device, causal(0, 4, 3), queries=2, kv_heads=1, capacity=capacity, spoil=spoil)
+    assert output.isnan().any(dim=1).tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("places", "window"), [(causal(3, 700), 0), (causal(0, 2) + FILLER, 0), (causal(1, 500, 2), 200)]
+)
+def test_keys_split_over_programs(device, places, window):
+    check(device, places, queries=3, kv_heads=1, capacity=1024, window=window)
+
+
+def test_a_token_may_see_less_than_itself(device):
+    assert not check(device, [(0, 5, 0), (0, 6, 3)], capacity=256)[0].any()
+
+
+def test_no_tokens(device):
+    assert check(device, [], capacity=512).shape == (0, 64)
+
+
+def test_a_strided_cache_is_refused(device):
+    cache = torch.zeros(1, 1, 1, 16, 32, device=device)[..., :16]
+    qkv, places = torch.zeros(1, 48, device=device), torch.tensor(causal(0, 0), device=device)
+    with pytest.raises(ValueError, match="contiguous"):
+        attention(qkv, cache, cache, 0, places, Heads(1, 16, 1.0), backend="triton")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("size", [64, 96, 128, 256])
+@pytest.mark.parametrize("places", [causal(0, 4000) + causal(2, 17), causal(1, 100, 300) + causal(3, 2000)])
+def test_the_sizes_of_real_models(places, size, dtype):
+    check("cuda", places, queries=16, kv_heads=4, size=size, capacity=4096, dtype=dtype)
