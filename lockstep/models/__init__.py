@@ -1,0 +1,1 @@
+"""Internal: the decoder, and how checkpoints and tokenizers are read."""

@@ -1,0 +1,15 @@
+"""The errors that a bad checkpoint or option raises."""
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged or unsupported. The message is one line that names the cause."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

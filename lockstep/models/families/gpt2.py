@@ -1,0 +1,51 @@
+"""GPT-2: layer norms, learned positions and a bias everywhere."""
+
+from lockstep.models.config import Architecture, DecoderConfig, LayerConfig
+from lockstep.models.families.names import list_sources
+from lockstep.models.families.settings import Settings
+
+_MODULES = {
+    "wte": "embedding",
+    "wpe": "positions.0",
+    "h.{}.ln_1": "attention_norm",
+    "h.{}.attn.c_attn": "query key value",
+    "h.{}.attn.c_proj": "attention_output",
+    "h.{}.ln_2": "mlp_norm",
+    "h.{}.mlp.c_fc": "up",
+    "h.{}.mlp.c_proj": "down",
+    "ln_f": "norm",
+}
+
+
+def read_gpt2(settings: Settings) -> Architecture:
+    dim = settings.size("hidden_size", settings.size("n_embd", 768))
+    heads = settings.size("num_attention_heads", settings.size("n_head", 12))
+    layers = settings.layers("num_hidden_layers", settings.layers("n_layer", 12))
+    length = settings.size("max_position_embeddings", settings.size("n_positions", 1024))
+    head_dim = settings.head_dim(dim, heads)
+    scale = head_dim**-0.5 if settings.flag("scale_attn_weights", True) else 1.0
+    by_depth = settings.flag("scale_attn_by_inverse_layer_idx", False)
+    config = DecoderConfig(
+        vocab_size=settings.size("vocab_size", 50257),
+        dim=dim,
+        hidden_dim=settings.size("n_inner", 4 * dim),
+        heads=heads,
+        kv_heads=heads,
+        head_dim=head_dim,
+        max_positions=length,
+        layers=tuple(
+            LayerConfig(attention_scale=scale / depth if by_depth else scale) for depth in range(1, layers + 1)
+        ),
+        tied=settings.flag("tie_word_embeddings", True),
+        norm="layer",
+        norm_eps=settings.number("layer_norm_epsilon", 1e-5),
+        activation=settings.activation("activation_function", "gelu_new"),
+        gated=False,
+        qkv_bias=True,
+        attention_output_bias=True,
+        mlp_bias=True,
+        position_tables=(length,),
+    )
+    return Architecture(
+        config, list_sources(settings, config, _MODULES, prefixes=("transformer.", ""), transposed=True)
+    )

@@ -1,0 +1,152 @@
+"""Checked access to `config.json`, which also notices the options that a reader passed over."""
+
+import math
+import reprlib
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NoReturn
+
+from lockstep.models.errors import CheckpointError
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+# Options that change what a model computes, each with the value at which it does nothing. Configs also carry
+# any number of notes from the tools that wrote them, so a key that is not listed here is no error.
+_NEUTRAL: dict[str, Any] = {
+    "add_cross_attention": False,
+    "alibi": False,
+    "attention_bias": False,
+    "attention_chunk_size": None,
+    "attention_multiplier": None,
+    "attn_logit_softcapping": None,
+    "clip_qkv": None,
+    "compression_config": None,
+    "dual_chunk_attention_config": None,
+    "embedding_multiplier": 1,
+    "final_logit_softcapping": None,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "layer_types": None,
+    "lm_head_bias": False,
+    "logit_scale": 1,
+    "logits_scaling": 1,
+    "mlp_bias": False,
+    "no_rope_layers": None,
+    "num_experts": 1,
+    "num_local_experts": 1,
+    "partial_rotary_factor": 1,
+    "per_layer_config": {},
+    "pruned_heads": {},
+    "qk_layernorm": False,
+    "quantization": None,
+    "quantization_config": None,
+    "query_pre_attn_scalar": None,
+    "relative_encoding": False,
+    "residual_multiplier": 1,
+    "rope_interleaved": False,
+    "rope_parameters": None,
+    "rope_scaling": None,
+    "rope_traditional": False,
+    "sliding_window": None,
+    "spell_length": None,
+    "use_bidirectional_attention": False,
+    "use_mrope": False,
+    "use_qk_norm": False,
+}
+_MAX_LAYERS = 1024
+
+
+class Settings:
+    """A key that is absent or null takes the caller's default; without a default it is required."""
+
+    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
+        self._values = values
+        self._prefix = prefix
+        self._read: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The unchecked value. Here alone, null does not mean the default."""
+        self._read.add(key)
+        return self._values.get(key, default)
+
+    def accept(self, *keys: str) -> None:
+        """Declare that these options have no effect on this model."""
+        self._read.update(keys)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return self._checked(key, default, "a positive integer", lambda value: _is_count(value) and value > 0)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        return self._checked(key, default, "an integer from 0 up", _is_count)
+
+    def layers(self, key: str, default: int) -> int:
+        layers = self.size(key, default)
+        return layers if layers <= _MAX_LAYERS else self.fail(key, f"must be at most {_MAX_LAYERS}")
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._checked(key, default, "a positive number", is_positive))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._checked(key, default, "true or false", lambda value: value in (True, False)))
+
+    def section(self, key: str) -> dict[str, Any]:
+        return self._checked(key, {}, "an object", lambda value: isinstance(value, dict))
+
+    def choice(self, key: str, default: str, choices: Iterable[str]) -> str:
+        names = list(choices)
+        return self._checked(key, default, f"one of {', '.join(names)}", names.__contains__)
+
+    def activation(self, key: str, default: str) -> Activation:
+        return _ACTIVATIONS[self.choice(key, default, _ACTIVATIONS)]
+
+    def window(self, default: int | None) -> int:
+        """The sliding window, or 0 if it is null."""
+        return self.size("sliding_window", default) if self.get("sliding_window", default) else 0
+
+    def softcap(self, key: str, default: float | None) -> float:
+        """A cap on logits, or 0 if it is null."""
+        return self.number(key, default) if self.get(key, default) else 0.0
+
+    def head_dim(self, dim: int, heads: int) -> int:
+        """The width of a head in a model whose heads share out the residual stream."""
+        if dim % heads:
+            raise CheckpointError(f"config.json: a width of {dim} cannot be split into {heads} heads")
+        return dim // heads
+
+    def unread(self) -> list[str]:
+        return [key for key, value in self._values.items() if key not in self._read and value is not None]
+
+    def refuse_ignored(self, model_type: str) -> None:
+        for key in self.unread():
+            if key in _NEUTRAL and self._values[key] != _NEUTRAL[key]:
+                self.fail(key, f"is not supported for {model_type} models")
+
+    def fail(self, key: str, problem: str) -> NoReturn:
+        value = f" = {reprlib.repr(self._values[key])}" if key in self._values else ""
+        raise CheckpointError(f"config.json: {self._prefix}{key}{value} {problem}")
+
+    def _checked(self, key: str, default: Any, expected: str, is_valid: Callable[[Any], bool]) -> Any:
+        value = self.get(key)
+        if value is None:
+            value = default
+        return value if is_valid(value) else self.fail(key, f"must be {expected}")
+
+
+def is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0

@@ -1,0 +1,106 @@
+"""Writes quantised checkpoints. docs/quantization.md describes the format."""
+
+import glob
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lockstep.kernels.matrix import Matrix
+from lockstep.kernels.quantized import BITS
+from lockstep.kernels.threads import set_torch_threads, usable_cores
+from lockstep.models.checkpoint import Checkpoint
+from lockstep.models.config import Source
+from lockstep.models.decoder import TransformerDecoder
+from lockstep.models.errors import check_choice
+from lockstep.models.loading import FORMAT_VERSION, VERSION_KEY, WEIGHTS_KEY, architecture_of, choose_storage
+from lockstep.models.parts import find_parts
+from lockstep.models.progress import track
+from lockstep.models.quantize import quantize
+from lockstep.models.weights import CODES, SCALES, Transfer
+
+_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.txt")  # Configs, tokenizers and licences.
+
+
+def save_quantized(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    weights: str = "int8",
+    overwrite: bool = False,
+) -> None:
+    """Write a folder that `Engine.load` opens with the same bits as `Engine.load(model, weights=weights)`."""
+    check_choice("weights", weights, tuple(BITS))
+    checkpoint, target = Checkpoint.open(model), Path(output).expanduser().resolve()
+    if VERSION_KEY in checkpoint.metadata:
+        raise ValueError(f"{checkpoint.name} is already quantised")
+    if checkpoint.folder.resolve().is_relative_to(target):
+        raise ValueError(f"{output} holds the model that is being read, and is never overwritten")
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        if not overwrite:
+            raise FileExistsError(f"{output} exists already")
+        if not (target / "config.json").is_file():
+            raise ValueError(f"{output} is not a model's folder, so it is not overwritten")
+    architecture = architecture_of(checkpoint)
+    storage = choose_storage(checkpoint, architecture, weights, "reference", torch.device("meta"))
+    parts = find_parts(TransformerDecoder(architecture.config, storage))
+    names = {source: Transfer(checkpoint, source, parts).name for source in architecture.sources}
+
+    def convert(source: Source) -> dict[str, Tensor]:
+        name, matrix = names[source], parts[source.parts[0]].target
+        values = checkpoint.read(name)
+        if not isinstance(matrix, Matrix) or matrix.format not in BITS:
+            return {name: values.clone(memory_format=torch.contiguous_format)}
+        codes, scales = quantize(values.T if source.transposed else values, matrix.format, name)
+        return {name + CODES: codes, name + SCALES: scales}
+
+    with _whole_folder(target, overwrite) as folder:
+        with ThreadPoolExecutor(usable_cores(), initializer=set_torch_threads, initargs=(1,)) as pool:
+            converted = track(pool.map(convert, names), len(names), "Quantising")
+            tensors = {name: tensor for group in converted for name, tensor in group.items()}
+        for file in {file for pattern in _COMPANIONS for file in checkpoint.folder.glob(pattern)}:
+            if file.is_file() and not file.name.endswith(".index.json"):
+                shutil.copyfile(file, folder / file.name)
+        try:
+            save_file(
+                tensors,
+                folder / "model.safetensors",
+                {VERSION_KEY: str(FORMAT_VERSION), WEIGHTS_KEY: weights},
+            )
+        except SafetensorError as error:
+            raise OSError(f"cannot write {output}: {error}") from error
+        shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask.
+
+
+@contextmanager
+def _whole_folder(target: Path, overwrite: bool) -> Iterator[Path]:
+    """A folder beside `target` that takes its place once it is whole. What a killed run left is cleared first."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{target.name}.partial-"
+    for stale in target.parent.glob(f"{glob.escape(prefix)}*"):
+        owner = stale.name.removeprefix(prefix)
+        # In a container, each run tends to get the same process id.
+        if owner.isdecimal() and (int(owner) == os.getpid() or not psutil.pid_exists(int(owner))):
+            shutil.rmtree(stale, ignore_errors=True)
+    workshop = target.with_name(f"{prefix}{os.getpid()}")
+    new, old = workshop / "new", workshop / "old"
+    try:
+        new.mkdir(parents=True)
+        yield new
+        if overwrite and target.exists():
+            target.rename(old)
+        elif target.exists():
+            target.rmdir()  # Fails if something was put there meanwhile.
+        new.rename(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        shutil.rmtree(workshop, ignore_errors=True)

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.checkpoints import write_tiny
+
+
+@dataclass(frozen=True)
+class Tiny:
+    folder: Path
+    model: torch.nn.Module  # The same weights in transformers.
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **options)` is a checkpoint from `write_tiny`. Tests share it: copy it to change it."""
+    written = {}
+
+    def get(family="llama", **options):
+        key = repr((family, sorted(options.items())))
+        if key not in written:
+            folder = tmp_path_factory.mktemp(family)
+            written[key] = Tiny(folder, write_tiny(family, folder, **options))
+        return written[key]
+
+    return get
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, and this machine has none"))

@@ -1,0 +1,164 @@
+"""Reading configs. `test_families.py` checks the logits that come of them."""
+
+import copy
+import json
+
+import pytest
+import safetensors
+import torch
+import transformers
+
+from lockstep.models.checkpoint import Checkpoint
+from lockstep.models.errors import CheckpointError
+from lockstep.models.families import read_architecture
+from tests.checkpoints import FAMILIES, write_tiny_glm
+
+ORIGINAL = "original_max_position_embeddings"
+LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 8192}
+LONGROPE = {"short_factor": [1 + index / 10 for index in range(48)], "long_factor": [4.0] * 48}
+YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 512}
+CONFIGS = [
+    *({"model_type": "gemma3_text" if family == "gemma3" else family} for family in FAMILIES if family != "gpt2"),
+    {"model_type": "llama", "num_key_value_heads": None, "head_dim": None, "rope_scaling": None},
+    {"model_type": "llama", "rope_theta": 100000, "rope_interleaved": False, "notes": {"by": "a tool"}},
+    {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": {"rope_type": "default"}},
+    {"model_type": "llama", "rope_theta": 1.0, "rope_parameters": {"rope_theta": 5e5}},
+    {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 3.0}},
+    {"model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+    {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3"} | LLAMA3},
+    {"model_type": "llama", "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5} | LLAMA3},
+    {"model_type": "llama", "rope_scaling": YARN},
+    {"model_type": "llama", "rope_scaling": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False}},
+    {"model_type": "llama", "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    {"model_type": "llama", "rope_scaling": YARN | {"attention_factor": 1.5, "factor": None}},
+    {"model_type": "qwen2", "sliding_window": 32768, "use_sliding_window": False, "max_window_layers": 0},
+    {"model_type": "qwen2", "use_sliding_window": True, "num_key_value_heads": None},
+    {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
+    {"model_type": "mistral", "sliding_window": None},
+    {"model_type": "gemma2", "num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]},
+    {"model_type": "gemma2", "attn_logit_softcapping": None, "final_logit_softcapping": None},
+    {"model_type": "gemma3_text", "sliding_window_pattern": 3, "rope_theta": 5e5, "rope_local_base_freq": 50},
+    {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    {
+        "model_type": "gemma3_text",
+        "rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_theta": 70}},
+    },
+    {"model_type": "phi3", "partial_rotary_factor": 0.75, "sliding_window": 2047, "attention_bias": False},
+    {
+        "model_type": "phi3",
+        "max_position_embeddings": 131072,
+        "rope_scaling": {"type": "longrope"} | LONGROPE,
+    },
+    {
+        "model_type": "phi3",
+        "max_position_embeddings": 8192,
+        ORIGINAL: 2048,
+        "rope_scaling": {"type": "su"} | LONGROPE,
+    },
+]
+
+
+def rotary_embedding(config):
+    family = type(config).__name__.removesuffix("Config").removesuffix("Text")
+    module = getattr(getattr(transformers.models, family.lower()), f"modeling_{family.lower()}")
+    return getattr(module, f"{family}RotaryEmbedding")(config)
+
+
+@pytest.mark.parametrize("settings", CONFIGS, ids=lambda settings: "-".join([settings["model_type"], *settings]))
+def test_defaults_and_spellings_are_those_of_transformers(settings):
+    ours = read_architecture(settings).config
+    theirs = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+    assert (ours.vocab_size, ours.dim, ours.hidden_dim) == (
+        theirs.vocab_size,
+        theirs.hidden_size,
+        theirs.intermediate_size,
+    )
+    assert (ours.heads, ours.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
+    assert ours.head_dim == getattr(theirs, "head_dim", ours.dim // ours.heads)
+    assert (ours.tied, ours.norm_eps) == (theirs.tie_word_embeddings, theirs.rms_norm_eps)
+    assert ours.attention_softcap == (getattr(theirs, "attn_logit_softcapping", 0) or 0)
+    assert ours.logit_softcap == (getattr(theirs, "final_logit_softcapping", 0) or 0)
+
+    rotary = rotary_embedding(theirs)
+    layer_types = getattr(theirs, "layer_types", ["sliding_attention"] * theirs.num_hidden_layers)
+    for layer, layer_type in zip(ours.layers, layer_types, strict=True):
+        window = getattr(theirs, "sliding_window", None) if layer_type == "sliding_attention" else None
+        assert layer.window == (window or 0)
+        assert layer.attention_scale == getattr(theirs, "query_pre_attn_scalar", ours.head_dim) ** -0.5
+        prefix = f"{layer_type}_" if theirs.model_type == "gemma3_text" else ""
+        assert torch.equal(torch.tensor(layer.rope.frequencies), getattr(rotary, f"{prefix}inv_freq"))
+        assert layer.rope.scale == pytest.approx(getattr(rotary, f"{prefix}attention_scaling"))
+
+    # What transformers writes back is the newest spelling of the same model.
+    assert read_architecture(json.loads(theirs.to_json_string())).config == ours
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [
+        ({"model_type": "gpt2"}, 1024),
+        ({"model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 2.0}}, 2048),
+        ({"model_type": "qwen2", "rope_scaling": YARN | {ORIGINAL: 32768}}, 131072),
+        (
+            {
+                "model_type": "phi3",
+                "max_position_embeddings": 131072,
+                "rope_scaling": {"type": "su"} | LONGROPE,
+            },
+            4096,
+        ),
+    ],
+)
+def test_positions_end_where_the_frequencies_stop_holding(settings, limit):
+    assert read_architecture(settings).config.max_positions == limit
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "glm"])
+def test_each_stored_tensor_is_read_once(tiny, tmp_path, family):
+    write_tiny_glm(tmp_path)
+    checkpoint = Checkpoint.open(tmp_path if family == "glm" else tiny(family).folder)
+    sources = read_architecture(checkpoint.config).sources
+    read = [next(name for name in source.names if name in checkpoint) for source in sources]
+    assert sorted(read) == safetensors.safe_open(checkpoint.folder / "model.safetensors", "pt").keys()
+    parts = [part for source in sources for part in source.parts]
+    assert len(parts) == len(set(parts))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "named"),
+    [
+        ("mamba", {}, "model_type 'mamba'"),
+        (None, {}, "model_type None"),
+        ("glm", {"num_key_value_heads": 2}, "GLM-4"),
+        ("glm", {"relative_encoding": True}, "relative_encoding"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"activation_function": "quick_gelu"}, "quick_gelu"),
+        ("gpt2", {"n_head": 7}, "7 heads"),
+        ("gpt2", {"n_layer": 10**9}, "n_layer"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("llama", {"rope_scaling": {"type": "spiral", "factor": 2}}, "spiral"),
+        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ("llama", {"rope_scaling": {"factor": 2.0}}, "needs a rope_type"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "factor"),
+        ("llama", {"rope_scaling": "linear"}, "rope_scaling"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"sliding_window": 8}, "sliding_window"),
+        ("llama", {"hidden_size": "64"}, "hidden_size"),
+        ("llama", {"num_key_value_heads": 5}, "num_key_value_heads"),
+        ("llama", {"head_dim": 15}, "head_dim"),
+        ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [8, 8]}}, "mrope_section"),
+        ("qwen2", {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}, "no window"),
+        ("qwen3", {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "linear_attention"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "32 layers"),
+        ("mistral", {"mlp_bias": True}, "mlp_bias"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"rope_parameters": {"rope_type": "linear", "factor": 2}}, "belongs under"),
+        ("gemma3", {"text_config": {"attn_logit_softcapping": 50.0}}, "text_config.attn_logit_softcapping"),
+        ("phi3", {"rope_scaling": {"type": "longrope", "short_factor": [1.0]}}, "short_factor"),
+    ],
+)
+def test_what_cannot_be_run_as_written_is_named(model_type, settings, named):
+    with pytest.raises(CheckpointError, match=rf"\A.*{named}.*\Z"):
+        read_architecture({"model_type": model_type} | settings)
