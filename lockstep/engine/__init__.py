@@ -1,0 +1,1 @@
+"""Internal: the compiled step, the scheduler and the decoding methods."""

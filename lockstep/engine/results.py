@@ -1,0 +1,74 @@
+"""What an engine returns."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+TopLogprobs = list[tuple[int, float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """In seconds, from the moment that the request was made."""
+
+    time_to_first_token: float | None
+    total: float
+    tokens_per_second: float | None  # After the first token; None if there were fewer than two.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """The new text and tokens of one request. The ids include the token that stopped it; the text does not."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs]  # One list for each token, or none at all if they were not asked for.
+    finish_reason: str
+    prompt_token_ids: list[int]
+    seed: int
+    weights_version: int
+    timings: Timings = field(compare=False)
+    error: Exception | None = None
+    score: float | None = None  # Given by a strategy, such as beam search.
+    logits: Tensor | None = field(default=None, compare=False)  # [new, vocab]
+    scores: Tensor | None = field(default=None, compare=False)  # [new, vocab]: the logits after all processing
+    hidden_states: Tensor | None = field(default=None, compare=False)  # [new, layers + 1, dim]
+    attentions: Tensor | None = field(default=None, compare=False)  # [new, layers, heads, prompt + new - 1]
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of a stream. Joined, the chunks give the completion, which the last one also carries whole."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs]
+    completion: Completion | None = None
+
+    @property
+    def finish_reason(self) -> str | None:
+        return None if self.completion is None else self.completion.finish_reason
+
+    @property
+    def error(self) -> Exception | None:
+        return None if self.completion is None else self.completion.error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """How likely a continuation is."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    total: float
+    is_greedy: bool  # Whether every token was the most likely one.
+    top_logprobs: list[TopLogprobs]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perplexity:
+    perplexity: float
+    nll: float  # The mean negative log-likelihood of a token, in nats.
+    tokens: int  # How many were scored.

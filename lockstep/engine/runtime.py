@@ -1,0 +1,55 @@
+"""What an engine's requests share."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from random import Random
+from typing import TYPE_CHECKING
+
+import torch
+
+from lockstep.engine.slots import Lane
+from lockstep.kernels.ops import Backend
+from lockstep.models.decoder import TransformerDecoder
+from lockstep.models.special_ids import SpecialIds
+from lockstep.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+
+@dataclass
+class Runtime:
+    model: TransformerDecoder
+    tokenizer: Tokenizer | None
+    special: SpecialIds
+    device: torch.device
+    capacity: int
+    slots: int
+    chunk: int
+    speculates: bool
+    rank: int = 0
+    ranks: int = 1  # How many processes share the model. `model` holds this one's heads.
+    draft: Lane | None = None  # Without one, drafts come from n-gram lookup.
+    weights_version: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    seeds: Random = field(default_factory=Random)  # For requests that bring none.
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model._config.vocab_size
+
+    @property
+    def backend(self) -> Backend:
+        return self.model._storage.backend
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(f"this checkpoint has no tokenizer, which {purpose} needs: use token ids")
+        return self.tokenizer
+
+    @cached_property
+    def grammar_tokenizer(self) -> "LLTokenizer":
+        from lockstep.engine.methods.constraints import adapt_tokenizer
+
+        return adapt_tokenizer(self.require_tokenizer("constrained output"), self.vocab_size, self.special.eos)

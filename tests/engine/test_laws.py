@@ -1,0 +1,153 @@
+"""Batched = alone; streamed = whole; used = fresh; generated = scored; with a draft = without. All bit for bit."""
+
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+
+from lockstep import Engine, SamplingParams
+from tests.engine.support import GPT2, QUIET, SMOL, assert_idle, greedy, joined, random_ids, seeded
+
+LONG = {"llama": {"max_position_embeddings": 512}, "gpt2": {"n_positions": 512}}
+LONG["gemma2"] = LONG["llama"] | {"sliding_window": 37}
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: object
+    weights: str
+    prompts: list
+    params: list
+    alone: list  # Each from an engine of one slot that reuses nothing.
+
+
+def random_params(rng):
+    optional = {
+        "top_k": rng.choice([1, 5, 40]),
+        "top_p": rng.choice([0.3, 0.9]),
+        "min_p": 0.05,
+        "repetition_penalty": 1.3,
+        "frequency_penalty": -0.8,
+        "top_logprobs": 3,
+        "min_tokens": 2,
+        "stop": ["e", "ab"],
+        "stop_token_ids": rng.sample(range(290), 12),
+    }
+    return SamplingParams(
+        max_tokens=rng.randint(2, 24),
+        temperature=rng.choice([0, 0.3, 0.7, 1, 1.5]),
+        seed=rng.getrandbits(64),
+        logprobs_mode=rng.choice(["raw", "tempered", "processed"]),
+        **{name: value for name, value in optional.items() if rng.random() < 0.25},
+    )
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("llama", "exact"), ("llama", "int8"), ("llama", "int4"), ("gpt2", "exact"), ("gemma2", "bf16")],
+    ids="-".join,
+)
+def work(request, tiny):
+    family, weights = request.param
+    rng, folder = random.Random(family + weights), tiny(family, **LONG[family]).folder
+    stem = random_ids(300)
+    prompts = [stem[:length] + random_ids(rng.randint(1, 9), length) for length in (0, 1, 15, 16, 40, 250, 256, 300)]
+    prompts += [[7], stem[:6] * 8, stem[:33], stem[:33]]
+    rng.shuffle(prompts)
+    params = [random_params(rng) for _ in prompts]
+    # A request that repeats itself, so that n-gram drafts are accepted.
+    prompts, params = [*prompts, stem[:9]], [*params, seeded(40, logit_bias={5: 30, 6: 28})]
+    with Engine.load(folder, weights=weights, max_batch=1, enable_prefix_caching=False, **QUIET) as engine:
+        return Workload(folder, weights, prompts, params, list(map(engine.generate, prompts, params)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_batch": 3, "prefill_chunk": 7},
+        {"max_batch": 13, "prefill_chunk": 512, "enable_prefix_caching": False},
+        {"max_batch": 5, "prefill_chunk": 100, "threads": 2},
+    ],
+    ids=str,
+)
+def test_batched_equals_alone(load, work, options):
+    assert load(work.folder, weights=work.weights, **options).generate_batch(work.prompts, work.params) == work.alone
+
+
+def test_streamed_equals_whole(load, work):
+    engine = load(work.folder, weights=work.weights, max_batch=4)
+    assert [joined(stream) for stream in list(map(engine.stream, work.prompts, work.params))] == work.alone
+
+
+def test_used_equals_fresh(load, work):
+    engine, rng = load(work.folder, weights=work.weights, max_batch=3, prefill_chunk=50), random.Random(1)
+    for index in rng.choices(range(len(work.prompts)), k=16):
+        other = rng.choice(work.prompts)
+        abandoned = engine.stream(other, seeded(100))
+        rng.choice([abandoned.__next__, lambda: engine.score(other, [1, 2, 3]), lambda: None])()  # noqa: B023
+        abandoned.cancel()
+        assert engine.generate(work.prompts[index], work.params[index]) == work.alone[index]
+    assert engine.stats()["reused_tokens"]
+    assert_idle(engine)
+
+
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk": 11, "max_batch": 2}], ids=str)
+def test_generated_equals_scored(load, work, options):
+    engine = load(work.folder, weights=work.weights, **options)
+    for prompt, params in zip(work.prompts, work.params, strict=True):
+        mode = "raw" if params.logprobs_mode == "raw" else "tempered"
+        out = engine.generate(prompt, replace(params, logprobs_mode=mode))
+        temperature = 1.0 if mode == "raw" else params.temperature
+        score = engine.score(prompt, out.token_ids, temperature, top_logprobs=params.top_logprobs)
+        assert (score.logprobs, score.top_logprobs) == (out.logprobs, out.top_logprobs)
+        assert engine.choose(prompt, [[3, 4], out.token_ids, [5]], temperature)[1].logprobs == out.logprobs
+
+
+@pytest.mark.parametrize("draft", ["ngram", "itself in int4", "a stranger"])
+def test_with_a_draft_equals_without(load, tiny, work, draft):
+    options = {
+        "ngram": {"draft": "ngram"},
+        "itself in int4": {"draft": work.folder, "draft_weights": "int4", "prefill_chunk": 64},
+        "a stranger": {"draft": tiny("gpt2", seed=1).folder},  # With fewer positions than some prompts have.
+    }[draft]
+    engine = load(work.folder, weights=work.weights, max_batch=4, **options)
+    assert engine.generate_batch(work.prompts, work.params) == work.alone
+    stats = engine.stats()
+    assert stats["drafted"] > stats["accepted"] >= (0 if draft == "a stranger" else 10)
+
+
+def test_a_cache_full_of_nan_changes_nothing(load, work):
+    engine = load(work.folder, weights=work.weights)
+    for tensor in engine._worker.scheduler.lane.cache:
+        tensor.fill_(float("nan"))
+    assert engine.generate_batch(work.prompts, work.params) == work.alone
+
+
+def test_a_prefill_of_one_token_at_a_time(load):
+    prompts = [random_ids(length) for length in (20, 3, 35)]
+    assert load(prefill_chunk=1).generate_batch(prompts, seeded()) == load().generate_batch(prompts, seeded())
+
+
+def test_a_seed_among_unseeded_rows(engine):
+    alone, unseeded = engine.generate([5, 6], seeded()), seeded(seed=None)
+    for row in (0, 2):
+        outs = engine.generate_batch([[5, 6]] * 3, [seeded() if index == row else unseeded for index in range(3)])
+        assert outs[row] == alone
+        assert len({out.seed for out in outs}) == 3
+        assert engine.generate([5, 6], seeded(seed=outs[1].seed)) == outs[1]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("name", "weights"), [(GPT2, "exact"), (SMOL, "exact"), (SMOL, "int4")])
+def test_the_laws_on_real_models(load, name, weights):
+    prompts = ["Hi", "one, two, three, one, two, three, one, two,", "The sea is cold, and the sea is"]
+    params = [seeded(6, temperature=0.7, top_p=0.9), greedy(6, seed=0), seeded(6, top_k=40)]
+    plain = load(name, weights=weights, max_batch=1, enable_prefix_caching=False)
+    alone = list(map(plain.generate, prompts, params))
+    other = load(name, weights=weights, prefill_chunk=9, threads=2, draft="ngram")
+    assert other.generate_batch(prompts, params) == alone
+    assert [joined(stream) for stream in list(map(other.stream, prompts, params))] == alone
+    assert other.stats()["accepted"] and other.stats()["reused_tokens"]
+    scores = plain.score_batch([(out.prompt_token_ids, out.token_ids) for out in alone])
+    assert [score.logprobs for score in scores] == [out.logprobs for out in alone]

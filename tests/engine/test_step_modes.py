@@ -1,0 +1,208 @@
+"""The compile modes. Compiling is slow, so the tests share one package, which "auto" builds."""
+
+import json
+import subprocess
+import sys
+import warnings
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lockstep import BuildError, Engine, SamplingParams
+from lockstep.engine.step.package import Recipe
+from lockstep.kernels import native
+
+TRACED_MODES = ["default", "reduce-overhead", "max-autotune"]
+SEEDED = SamplingParams(max_tokens=6, seed=1, ignore_eos=True)
+
+
+def open_engine(checkpoint, mode, **options):
+    return Engine.load(checkpoint.folder, **{"compile": mode, "device": "cpu", "threads": 1} | options)
+
+
+def varied_calls(engine):
+    """Twelve calls, whose passes have 1 to 70 tokens, of which none, one or many are wanted or inspected."""
+    long = list(range(3, 73))
+
+    def params(**settings):
+        return SamplingParams(**{"max_tokens": 4, "seed": 5} | settings)
+
+    states = engine.generate([9, 8], params(return_hidden_states=True, return_logits=True))
+    return [
+        engine.generate([7], params(temperature=0)),
+        engine.generate([7, 8], params(top_k=5)),
+        engine.generate(long, params(temperature=0.5, top_p=0.7)),
+        engine.generate(long[:33], params(min_p=0.2, top_logprobs=3)),
+        engine.generate_batch([[1], [2, 3, 4]], params(repetition_penalty=1.3)),
+        engine.generate_batch([long[n:] for n in range(60, 69)], [params(max_tokens=n + 1) for n in range(9)]),
+        engine.generate_batch([[5, 6]], params(), n=3),
+        engine.beam_search([4, 4], params(), beams=2),
+        engine.score([1], long[:20], temperature=0.7),
+        engine.score([1], long[:5], dola_layers=[0, 1]),
+        engine.choose([3, 1], [[2], [5, 6, 7]]),
+        (states, states.hidden_states.tolist(), states.logits.tolist()),
+    ]
+
+
+@pytest.fixture(scope="module")
+def eager_results(tiny):
+    with open_engine(tiny(), "eager", prefill_chunk=32) as engine:
+        return varied_calls(engine)
+
+
+@pytest.fixture(scope="module")
+def first_start(tiny, tmp_path_factory):
+    """What an "auto" engine did on an empty cache, before and after its package was ready."""
+    native.load_kernels()  # From the user's cache, which saves building them again.
+    folder, ready = tmp_path_factory.mktemp("cache"), Future()
+    build_in_background, builds = Recipe.build_in_background, []
+    with pytest.MonkeyPatch.context() as patch:  # The engine learns of the finished build only when told.
+        patch.setattr(Recipe, "build_in_background", lambda self: builds.append(build_in_background(self)) or ready)
+        engine = open_engine(tiny(), "auto", cache_dir=folder)
+    with engine:
+        before = engine.generate([1, 2], SEEDED), engine.stats()
+
+        def finish_building(ids, scores):
+            if ids.shape[1] == 5:
+                ready.set_result(builds[0].result())
+            return False
+
+        switching = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, stopping_criteria=[finish_building])
+        return SimpleNamespace(folder=folder, before=before, after=(engine.generate([1, 2], switching), engine.stats()))
+
+
+def test_auto_serves_eagerly_and_switches_in_mid_request_with_the_same_bits(first_start):
+    (eager, before), (switched, after) = first_start.before, first_start.after
+    assert (before["compile"], before["compilations"]) == ("eager", 0)
+    assert (after["compile"], after["compilations"]) == ("aot", 1)
+    assert switched == eager
+
+
+@pytest.mark.parametrize("mode", ["aot", "auto"])
+def test_a_kept_package_gives_the_bits_of_eager_and_nothing_compiles(tiny, first_start, eager_results, mode):
+    with open_engine(tiny(), mode, cache_dir=first_start.folder, prefill_chunk=32, threads=2) as engine:
+        assert varied_calls(engine) == eager_results
+        assert (engine.stats()["compile"], engine.stats()["compilations"]) == ("aot", 0)
+
+
+@pytest.mark.parametrize("mode", TRACED_MODES)
+def test_one_traced_graph_gives_the_bits_of_eager_at_every_size(tiny, eager_results, mode):
+    with open_engine(tiny(), mode, prefill_chunk=32) as engine:
+        assert (engine.stats()["compile"], engine.stats()["compilations"]) == (mode, 1)
+        assert varied_calls(engine) == eager_results
+        assert engine.stats()["compilations"] == 1
+
+
+@pytest.mark.parametrize(("max_batch", "max_seq_len"), [(1, 9), (2, 48), (5, 128)])
+def test_a_fine_tune_reuses_the_package_with_any_cache_size(tiny, first_start, max_batch, max_seq_len):
+    tuned, sizes = tiny(seed=1), {"max_batch": max_batch, "max_seq_len": max_seq_len}
+    with open_engine(tuned, "aot", cache_dir=first_start.folder, **sizes) as aot, open_engine(tuned, "eager") as eager:
+        prompts = [[1, 2, 3], [4], [5, 6]]
+        assert aot.generate_batch(prompts, SEEDED) == eager.generate_batch(prompts, SEEDED)
+        assert aot.stats()["compilations"] == 0
+
+
+@pytest.mark.parametrize("mode", ["aot", "default"])
+def test_compiled_steps_see_updated_weights(tiny, first_start, mode):
+    with open_engine(tiny(), mode, cache_dir=first_start.folder) as engine, open_engine(tiny(seed=1), "eager") as other:
+        expected, compilations = other.generate([1, 2], SEEDED).logprobs, engine.stats()["compilations"]
+        assert engine.generate([1, 2], SEEDED).logprobs != expected
+        engine.update_weights(load_file(tiny(seed=1).folder / "model.safetensors"))
+        assert engine.generate([1, 2], SEEDED).logprobs == expected
+        assert engine.stats()["compilations"] == compilations
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ({"rms_norm_eps": 0.1}, {}),
+        ({"hidden_act": "relu"}, {}),
+        ({"num_hidden_layers": 1}, {}),
+        ({}, {"weights": "bf16"}),
+        ({}, {"cache_dtype": "fp16"}),
+        ({}, {"backend": "reference"}),
+    ],
+)
+def test_a_package_is_not_reused_for_another_step(tiny, first_start, monkeypatch, config, options):
+    def refuse(self):
+        raise BuildError("a build was needed")
+
+    monkeypatch.setattr(Recipe, "build", refuse)
+    with pytest.raises(BuildError, match="a build was needed"):
+        open_engine(tiny(**config), "aot", cache_dir=first_start.folder, **options)
+
+
+def test_auto_stays_eager_with_a_warning_if_the_build_fails(tiny, tmp_path, monkeypatch):
+    native.load_kernels()
+    failed = Future()
+    failed.set_exception(BuildError("the disk is full"))
+    monkeypatch.setattr(Recipe, "build_in_background", lambda self: failed)
+    with open_engine(tiny(), "auto", cache_dir=tmp_path) as engine:
+        with pytest.warns(UserWarning, match="eager mode, because the disk is full") as caught:
+            assert len(engine.generate([1], SEEDED).token_ids) == 6
+        assert (len(caught), engine.stats()["compile"]) == (1, "eager")
+
+
+@pytest.fixture(params=["absent", "broken"])
+def no_compiler(request, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "absent") if request.param == "absent" else "false")
+    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(native, "_loaded", False)
+
+
+def test_without_a_compiler_auto_warns_once_and_runs_the_reference(tiny, no_compiler):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with open_engine(tiny(), "auto") as engine:
+            token = engine.generate([1, 2], SamplingParams(max_tokens=1, temperature=0)).token_ids[0]
+            assert (engine.stats()["backend"], engine.stats()["compile"]) == ("reference", "eager")
+    assert ["reference back end" in str(warning.message) for warning in caught] == [True]
+    assert token == tiny().model(torch.tensor([[1, 2]])).logits[0, -1].argmax()
+
+
+@pytest.mark.parametrize("no_compiler", ["absent"], indirect=True)
+@pytest.mark.parametrize(("mode", "backend"), [("eager", "cpu"), ("aot", "reference"), ("default", "reference")])
+def test_without_a_compiler_an_explicit_choice_raises(tiny, no_compiler, mode, backend):
+    with pytest.raises(BuildError, match=r"^no C\+\+ compiler was found: .*$"):
+        open_engine(tiny(), mode, backend=backend)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+@pytest.mark.parametrize("device", ["cuda", "cuda:1"])
+def test_cuda_without_a_gpu_is_a_one_line_error(tiny, device):
+    with pytest.raises(ValueError, match=r"\A.*no CUDA GPU\Z"):
+        open_engine(tiny(), "auto", device=device)
+
+
+def test_the_triton_step_is_one_graph_that_reads_nothing_back_to_the_host(tiny, pytestconfig):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.engine.step_tracing", tiny(num_hidden_layers=1).folder],
+        cwd=pytestconfig.rootpath, capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    traces = json.loads(done.stdout)
+    assert "multiply" in traces["any size"]["launches"]
+    for found in traces.values():
+        assert {"prepare", "attend", "survey", "draw", "finish"} <= set(found["launches"])
+        assert found["host_reads"] == found["cache_copies"] == []
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("weights", ["exact", "int8"])
+@pytest.mark.parametrize("mode", ["auto", "aot", *TRACED_MODES])
+def test_on_a_gpu_every_mode_agrees_with_eager_and_nothing_compiles_later(tiny, tmp_path, mode, weights):
+    options = {"device": "cuda", "weights": weights, "max_batch": 3, "cache_dir": tmp_path}
+    with open_engine(tiny(), mode, **options) as engine, open_engine(tiny(), "eager", **options) as eager:
+        compilations = engine.stats()["compilations"]
+        assert engine.stats()["compile"] == ("reduce-overhead" if mode == "auto" else mode)
+        varied_calls(engine)
+        each = [SamplingParams(max_tokens=3 + 4 * n, seed=n, ignore_eos=True) for n in range(5)]
+        for out in engine.generate_batch([[n + 1] * (n + 1) for n in range(5)], each):
+            scored = eager.score(out.prompt_token_ids, out.token_ids)
+            # Rounding can move an int8 activation by a whole level.
+            assert out.logprobs == pytest.approx(scored.logprobs, abs=1e-3 if weights == "exact" else 0.1)
+        assert engine.stats()["compilations"] == compilations

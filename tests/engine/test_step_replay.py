@@ -1,0 +1,165 @@
+"""The logic around CUDA graphs, on the CPU: buckets, static buffers and the step that is queued ahead."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lockstep import Engine, SamplingParams
+from lockstep.engine.step import modes
+from lockstep.engine.step.inputs import Buffers, Pass, Size
+from lockstep.engine.step.replay import CudaRecorder, ReplayRunner, bucket_sizes
+from lockstep.engine.step.runner import Runner
+
+CPU = torch.device("cpu")
+
+
+class FakeRecorder:
+    """Like graphs in one pool, a replay overwrites its own outputs and spoils those of the others.
+
+    It reads what it fetches only when waited for, which is as late as a copy could happen.
+    """
+
+    def __init__(self):
+        self.outputs, self.events = [], []
+
+    def capture(self, run):
+        static = [tensor.clone() for tensor in run()]
+        self.outputs += static
+
+        def replay():
+            self.events.append(len(static[0]))
+            for tensor in self.outputs:
+                tensor.fill_(-7)
+            for tensor, fresh in zip(static, run(), strict=True):
+                tensor.copy_(fresh)
+            return static
+
+        return replay
+
+    def fetch(self, tensors):
+        return lambda: self.events.append("wait") or tensors
+
+
+@pytest.fixture
+def engines(tiny, monkeypatch):
+    """`engines(**options)` gives an engine that replays, its recorder, and a plain engine."""
+    opened = []
+
+    def get(**options):
+        options = {"compile": "eager", "device": "cpu", "threads": 1, "max_batch": 6} | options
+        recorder = FakeRecorder()
+        with monkeypatch.context() as patch:
+            patch.setattr(modes, "Runner", lambda step, _: ReplayRunner(step, Runner(step, CPU), recorder, step.keys))
+            opened.append(Engine.load(tiny().folder, **options))
+        opened.append(Engine.load(tiny().folder, **options))
+        return opened[-2], recorder, opened[-1]
+
+    yield get
+    for engine in opened:
+        engine.close()
+
+
+def params(max_tokens, seed=1, **settings):
+    return SamplingParams(max_tokens=max_tokens, seed=seed, ignore_eos=True, **settings)
+
+
+def echo(ids, positions, second_positions, places, wanted, inspected, settings, counters):
+    """A step whose token is its input plus one."""
+    return ids[wanted] + 1, settings.clone(), counters.float(), places[wanted].float()
+
+
+def decoding(ids, index, continues=True):
+    rows = range(len(ids))
+    places = [value for slot in rows for value in (slot, index, index + 1)]
+    return replace(
+        Pass.filler(Size(len(ids), len(ids), 0)),
+        ids=ids, positions=[index] * len(ids), places=places, wanted=list(rows),
+        counters=[0, 9, index + 1] * len(ids), continues=continues,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(("max_batch", "sizes"), [(1, [1]), (2, [1, 2]), (6, [1, 2, 4, 6]), (8, [1, 2, 4, 8])])
+def test_bucket_sizes(max_batch, sizes):
+    assert bucket_sizes(max_batch) == sizes
+
+
+def test_buffers_keep_their_addresses_and_every_value():
+    buffers = Buffers(Size(3, 3, 0), CPU)
+    addresses = [tensor.data_ptr() for tensor in buffers.tensors]
+    buffers.load(decoding([1, 2, 3], 7))
+    buffers.load(replace(decoding([4], 5), counters=[0, 2**63 - 1, 6]).padded(Size(3, 3, 0)))
+    ids, _, _, places, _, _, _, counters = buffers.tensors
+    assert (ids.tolist(), places[:, 0].tolist(), counters[0, 1].item()) == ([4, 0, 0], [0, -1, -1], 2**63 - 1)
+    assert [tensor.data_ptr() for tensor in buffers.tensors] == addresses
+    assert not any(address % 16 for address in addresses)  # Inductor copies an input that is not aligned.
+
+
+def test_the_next_step_is_queued_before_a_token_is_read_and_dropped_if_the_guess_was_wrong():
+    recorder = FakeRecorder()
+    run = ReplayRunner(echo, lambda work: "fallback", recorder, torch.zeros(1, 4))
+    first = run(decoding([10, 20, 30], 5))
+    assert (first.tokens, recorder.events) == ([11, 21, 31], [4, 4, "wait"])
+    for work, tokens, events in [
+        (decoding([11, 21, 31], 6), [12, 22, 32], [4, "wait"]),
+        (decoding([12, 99, 32], 7), [13, 100, 33], [4, 4, "wait"]),
+        (decoding([13, 100], 8), [14, 101], [2, 2, "wait"]),
+        (decoding([14, 101], 9, continues=False), [15, 102], ["wait"]),
+    ]:
+        recorder.events.clear()
+        assert (run(work).tokens, recorder.events) == (tokens, events)
+    assert first.logits.tolist() == [[slot, 5, 6] for slot in range(3)]
+    assert run(decoding([1] * 5, 0)) == run(replace(decoding([1], 0), inspected=[0])) == "fallback"
+
+
+def test_an_engine_decodes_one_step_ahead_with_one_replay_for_each_token(engines):
+    engine, recorder, plain = engines()
+    assert engine.generate(list(range(10)), params(20)) == plain.generate(list(range(10)), params(20))
+    assert recorder.events == [1] + [1, "wait"] * 18 + ["wait"]
+
+
+@pytest.mark.parametrize("draft", [None, "ngram"])
+def test_changing_batches_and_stops_give_the_plain_completions(engines, draft):
+    engine, recorder, plain = engines(max_seq_len=32, prefill_chunk=4, draft=draft)
+    stops = plain.generate([1], params(8)).token_ids[4:5]
+    each = [
+        params(20, stop_token_ids=stops), params(3), params(40, top_k=5), params(9, temperature=0),
+        params(12, repetition_penalty=3.0, logit_bias={5: 4.0}), params(7, return_logits=True, top_logprobs=2),
+        params(1), params(5, return_hidden_states=True), params(15, seed=4), params(40, top_p=0.5),
+    ]  # fmt: skip
+    prompts = [[1] + [2, 3] * n for n in range(10)]
+    actual, expected = engine.generate_batch(prompts, each), plain.generate_batch(prompts, each)
+    assert actual == expected
+    assert torch.equal(actual[5].logits, expected[5].logits)
+    assert {1, 2, 4, 6} <= set(recorder.events)
+
+
+def test_a_guess_left_by_an_ended_request_reaches_no_later_one(engines):
+    engine, _, plain = engines(max_batch=2)
+    with engine.stream([1, 2], params(100)) as stream:
+        next(stream)
+        stream.cancel()
+        beside = engine.generate([1, 2, 3], params(10))
+    assert beside == plain.generate([1, 2, 3], params(10))
+    out = engine.generate([4], params(5))
+    for prompt in ([4, *out.token_ids], [4, *out.token_ids[:-1], 9], [5, *out.token_ids]):
+        assert engine.generate(prompt, params(4)) == plain.generate(prompt, params(4))
+    assert engine.beam_search([4], params(8), beams=2) == plain.beam_search([4], params(8), beams=2)
+
+
+def test_a_guess_is_dropped_when_its_slot_is_refilled_from_another(engines):
+    engine, _, plain = engines(max_batch=2)
+    first = [1, 2, 3, 4, 5, 6]
+    answer = plain.generate(first, params(2)).token_ids
+    second = [1, 2, 3, 4, 5, 9, *answer]  # Its last token is the one guessed after `first`, at the same index.
+    engine.generate([*second, *range(20, 40)], params(1))  # Too long to give up its slot for `second`.
+    engine.generate(first, params(9, stop_token_ids=answer[1:]))
+    assert engine.generate(second, params(3)) == plain.generate(second, params(3))
+
+
+@pytest.mark.cuda
+def test_real_graphs_replay_with_new_inputs():
+    run = ReplayRunner(echo, None, CudaRecorder(), torch.zeros(1, 4, device="cuda"))
+    outputs = [run(decoding([10 + step] * rows, step)) for step, rows in enumerate([3, 3, 3, 1, 1, 4])]
+    assert [out.tokens[-1] for out in outputs] == [11, 12, 13, 14, 15, 16]
+    assert [out.logits[0, 1].item() for out in outputs] == [0, 1, 2, 3, 4, 5]
