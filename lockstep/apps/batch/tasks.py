@@ -1,0 +1,185 @@
+"""What is done with each row. A task holds settings only, so that it can be sent to another process."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any, ClassVar
+
+from lockstep import BeamSearch, Completion, Engine, SamplingParams, Score, Stream
+from lockstep.apps.batch.records import GENERATION_KEYS, SCORING_KEYS, choice_fields, generation_fields
+from lockstep.apps.batch.rows import Fields, Row
+
+Pending = Callable[[], Fields]  # Waits for a row's result.
+
+
+def row_seed(seed: int, number: int) -> int:
+    """Hashed, so that no row of one seed repeats a row of another."""
+    return int.from_bytes(hashlib.sha256(f"row {number} of {seed}".encode()).digest()[:8]) >> 11  # Exact as a double.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    chat: bool = False
+    system: str | None = None
+    task_mask: bool = False
+    unidirectional: bool = False
+
+    result_keys: ClassVar[frozenset[str]]
+
+    def check(self, engine: Engine) -> None:
+        """Raise now for settings that would fail every row."""
+        raise NotImplementedError
+
+    def compute(self, engine: Engine, row: Row) -> Fields:
+        raise NotImplementedError
+
+    def run(self, engine: Engine, row: Row) -> Fields:
+        """The result's fields, or "error" if the row is at fault."""
+        return {"error": row.fault} if row.fault else _or_error(lambda: self.compute(engine, row))
+
+    def start(self, engine: Engine, row: Row) -> Pending:
+        """`run` for a single thread: the engine gets the row now if that can be done without waiting."""
+        return lambda: self.run(engine, row)
+
+    def prompt(self, fields: Fields, names: Sequence[str] = ("prompt", "messages")) -> Any:
+        name, prompt = _one_of(fields, names)
+        if name == "messages" and not _is_list_of(prompt, Mapping):
+            raise TypeError('"messages" must be a list of objects with a role and a content')
+        if not isinstance(prompt, str | list):
+            raise TypeError(f'"{name}" must be a string or a list of token ids, not {type(prompt).__name__}')
+        if isinstance(prompt, str) and (self.chat or self.system is not None):
+            prompt = [{"role": "user", "content": prompt}]
+        if self.system is not None and _is_list_of(prompt, Mapping) and prompt[0].get("role") != "system":
+            prompt = [{"role": "system", "content": self.system}, *prompt]
+        return prompt
+
+    def _check_chat(self, engine: Engine) -> None:
+        if self.chat or self.system is not None:
+            engine.encode(self.prompt({"prompt": "."}))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(Task):
+    params: SamplingParams = field(default_factory=SamplingParams)
+    n: int = 1
+    beams: int | None = None
+    length_penalty: float = 1.0
+    fill: bool = False
+
+    result_keys = GENERATION_KEYS
+
+    def __post_init__(self) -> None:
+        if self.n != 1 and (self.beams or self._fills):
+            raise ValueError("several samples (n) cannot be combined with beams or blank filling")
+
+    @property
+    def streams(self) -> bool:
+        """Whether the one completion is known token by token."""
+        return self.n == 1 and not (self.beams or self._fills)
+
+    @property
+    def _fills(self) -> bool:
+        return self.fill or self.task_mask or self.unidirectional
+
+    def complete(self, engine: Engine, prompt: Any, params: SamplingParams) -> list[Completion]:
+        if self._fills:
+            strategy = BeamSearch(self.beams, self.length_penalty) if self.beams else None
+            return [engine.fill(prompt, params, strategy, self.task_mask, self.unidirectional)]
+        if self.beams:
+            return engine.beam_search(prompt, params, self.beams, length_penalty=self.length_penalty)
+        return [checked(completion) for completion in engine.generate_batch([prompt], params, self.n)]
+
+    def check(self, engine: Engine) -> None:
+        self._check_chat(engine)
+        self.complete(engine, [0], replace(self.params, min_tokens=0, max_tokens=0))
+
+    def compute(self, engine: Engine, row: Row) -> Fields:
+        return generation_fields(self.complete(engine, self.prompt(row.fields), self._params(row)))
+
+    def start(self, engine: Engine, row: Row) -> Pending:
+        if row.fault or not self.streams:
+            return super().start(engine, row)
+        try:
+            stream = engine.stream(self.prompt(row.fields), self._params(row))
+        except (ValueError, TypeError):
+            return super().start(engine, row)  # It meets the same error, and reports it.
+        return partial(_or_error, lambda: generation_fields([completion_of(stream)]))
+
+    def _params(self, row: Row) -> SamplingParams:
+        own = row.fields.get("sampling_params") or {}
+        if not isinstance(own, Mapping):
+            raise TypeError(f'"sampling_params" must be an object, not {type(own).__name__}')
+        changes = {name: value for name, value in own.items() if value is not None}
+        if unknown := changes.keys() - SamplingParams.__dataclass_fields__.keys():
+            raise ValueError(f'"sampling_params" has no field {min(unknown)!r}')
+        if isinstance(biases := changes.get("logit_bias"), Mapping):  # JSON keys are strings.
+            changes["logit_bias"] = {int(token): bias for token, bias in biases.items()}
+        if row.fields.get("seed") is not None:
+            changes["seed"] = row.fields["seed"]
+        elif self.params.seed is not None:
+            changes.setdefault("seed", row_seed(self.params.seed, row.number))
+        return replace(self.params, **changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(Task):
+    """Scores a row's "continuation", or each of its "choices"."""
+
+    temperature: float = 1.0
+    dola_layers: str | Sequence[int] | None = None
+    top_logprobs: int = 0
+
+    result_keys = SCORING_KEYS
+
+    def scores(self, engine: Engine, context: Any, choices: Sequence[Any]) -> list[Score]:
+        return engine.choose(
+            context, choices, self.temperature, self.dola_layers, self.task_mask, self.unidirectional,
+            top_logprobs=self.top_logprobs,
+        )  # fmt: skip
+
+    def check(self, engine: Engine) -> None:
+        self._check_chat(engine)
+        self.scores(engine, [0], [[0]])
+
+    def compute(self, engine: Engine, row: Row) -> Fields:
+        context = self.prompt(row.fields, ("context", "prompt", "messages"))
+        name, value = _one_of(row.fields, ("continuation", "choices"))
+        if name == "continuation":
+            return asdict(self.scores(engine, context, [value])[0])
+        if not _is_list_of(value, str | list):
+            raise TypeError('"choices" must be a list of one or more strings')
+        return choice_fields(self.scores(engine, context, value))
+
+
+def checked(completion: Completion) -> Completion:
+    if completion.error is not None:
+        raise completion.error
+    return completion
+
+
+def completion_of(stream: Stream) -> Completion:
+    """Wait for the stream's end."""
+    [last] = deque(stream, maxlen=1)
+    assert last.completion is not None
+    return checked(last.completion)
+
+
+def _or_error(compute: Pending) -> Fields:
+    try:
+        return compute()
+    except (ValueError, TypeError, FloatingPointError) as error:
+        return {"error": str(error)}
+
+
+def _one_of(fields: Fields, names: Sequence[str]) -> tuple[str, Any]:
+    given = [name for name in names if fields.get(name) is not None]
+    if len(given) != 1:
+        wanted = " or ".join(f'"{name}"' for name in given or names)
+        raise ValueError(f"give {wanted}, not both" if given else f"there is no {wanted}")
+    return given[0], fields[given[0]]
+
+
+def _is_list_of(value: Any, kind: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)

@@ -1,0 +1,107 @@
+"""What a benchmark needs and the public API does not offer. No other file of this app looks inside the package."""
+
+import math
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from lockstep import BuildError, TransformerDecoder
+from lockstep.engine.step.modes import COMPILE_MODES
+from lockstep.kernels.native import find_compiler
+from lockstep.kernels.sample import sample
+from lockstep.kernels.store import Artifact, cache_folder, fingerprint
+from lockstep.kernels.threads import set_compute_threads, set_torch_threads, usable_cores
+from lockstep.models.checkpoint import Checkpoint
+from lockstep.models.config import Architecture
+from lockstep.models.errors import check_choice
+from lockstep.models.families import read_architecture
+from lockstep.models.layers import Storage
+from lockstep.models.loading import WEIGHTS, architecture_of
+from lockstep.models.parts import find_parts
+from lockstep.models.placement import resolve_backend, resolve_device
+from lockstep.models.text_files import read_json
+
+__all__ = [
+    "COMPILE_MODES",
+    "WEIGHTS",
+    "Shape",
+    "build_library",
+    "check_choice",
+    "fused_sampler",
+    "resolve_device",
+    "usable_cores",
+]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a model, without its weights."""
+
+    architecture: Architecture
+
+    @classmethod
+    def of(cls, model: str | Path) -> Self:
+        """Of a hub name, a folder or a config file."""
+        if Path(model).is_file():
+            return cls(read_architecture(read_json(Path(model))))
+        return cls(architecture_of(Checkpoint.open(model)))
+
+    @property
+    def vocab_size(self) -> int:
+        return self.architecture.config.vocab_size
+
+    @property
+    def max_positions(self) -> int:
+        return self.architecture.config.max_positions
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """The names and shapes that a checkpoint stores."""
+        parts = find_parts(TransformerDecoder(self.architecture.config, Storage("reference", "fp32", "fp32", "fp32")))
+        shapes = {}
+        for source in self.architecture.sources:
+            stacked = [parts[name].shape for name in source.parts]
+            shape = (sum(each[0] for each in stacked), *stacked[0][1:])
+            shapes[source.names[0]] = shape[::-1] if source.transposed else shape
+        return shapes
+
+    def share_read(self) -> float:
+        """The share of the weights that a step reads. Of a table that is only looked up, it reads one row."""
+        config = self.architecture.config
+        looked_up = (sum(config.position_tables) + (0 if config.tied else config.vocab_size)) * config.dim
+        return 1 - looked_up / sum(map(math.prod, self.tensors().values()))
+
+    def cache_values(self) -> int:
+        """How many numbers the KV cache holds for a token."""
+        config = self.architecture.config
+        return 2 * len(config.layers) * config.kv_heads * config.head_dim
+
+
+def fused_sampler(
+    rows: int, device: torch.device, threads: int, *, temperature: float, top_k: int = 0, top_p: float = 1.0,
+    backend: str = "auto",
+) -> Callable[[Tensor], Tensor]:  # fmt: skip
+    """The engine's sampler, from logits `[rows, vocab]` to tokens `[rows]`, for use on this thread."""
+    resolved = resolve_backend(backend, device, None)
+    set_compute_threads(threads, resolved)
+    set_torch_threads(threads)  # PyTorch's samplers take their turns on this thread too.
+    settings = torch.tensor([[temperature, top_p, 0.0]] * rows, device=device)
+    counters = torch.tensor([[top_k, seed, 0] for seed in range(rows)], device=device)
+    return lambda logits: sample(logits, settings, counters, backend=resolved).tokens
+
+
+def build_library(source: Path) -> Path:
+    """Compile one C++ file for this CPU, once."""
+
+    def build(target: Path) -> None:
+        for tuning in ("-march=native", "-mcpu=native"):
+            command = [find_compiler(), "-O3", tuning, "-shared", "-fPIC", str(source), "-o", str(target)]
+            if subprocess.run(command, capture_output=True).returncode == 0:
+                return
+        raise BuildError(f"{source.name} could not be compiled")
+
+    return Artifact(cache_folder(), f"{source.stem}-{fingerprint([source])}", ".so").find_or_build(build)

@@ -1,0 +1,64 @@
+"""The fused sampler beside the usual ways to sample in PyTorch."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.apps.bench.internals import fused_sampler
+from lockstep.apps.bench.meters import time_calls
+from lockstep.apps.bench.plan import Plan
+
+TEMPERATURE = 0.8
+FILTERS: dict[str, dict[str, Any]] = {"none": {}, "top-k 50": {"top_k": 50}, "top-p 0.9": {"top_p": 0.9}}
+WARM_UP, CALLS = 3, 10  # `CALLS` in each round.
+
+
+def measure(plan: Plan, vocab_size: int) -> list[dict[str, Any]]:
+    """One row for each batch size and filter. It expects a new process."""
+    device, rows = torch.device(plan.load["device"]), []
+    for batch, (name, settings) in product(plan.batches, FILTERS.items()):
+        fused = fused_sampler(
+            batch, device, plan.load["threads"], temperature=TEMPERATURE, backend=plan.load["backend"], **settings
+        )
+        samplers: dict[str, Callable[[Tensor], Tensor]] = {
+            "fused_ms": fused,
+            "eager_ms": partial(race, **settings),
+            "multinomial_ms": partial(multinomial, **settings),
+        }
+        if set(plan.modes) != {"eager"}:
+            torch.compiler.reset()  # Each row is a new graph, and past a few of them compiling would stop.
+            samplers["compiled_ms"] = partial(torch.compile(race, fullgraph=True, dynamic=False), **settings)
+        logits = 3 * torch.randn(batch, vocab_size, device=device)
+        row: dict[str, Any] = {"batch": batch, "filter": name, "compiled_ms": None}
+        for column, draw in samplers.items():
+            times = time_calls(partial(draw, logits), device, WARM_UP + CALLS * plan.rounds)
+            row[column] = 1e3 * median(times[WARM_UP:])
+        rows.append(row)
+    return rows
+
+
+def race(logits: Tensor, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+    """The argmax of p / q with exponential q, which needs no host sync."""
+    probabilities = _probabilities(logits, top_k, top_p)
+    return (probabilities / torch.empty_like(probabilities).exponential_()).argmax(dim=1)
+
+
+def multinomial(logits: Tensor, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+    return torch.multinomial(_probabilities(logits, top_k, top_p), 1)[:, 0]
+
+
+def _probabilities(logits: Tensor, top_k: int, top_p: float) -> Tensor:
+    logits = logits / TEMPERATURE
+    if top_k:
+        logits = logits.masked_fill(logits < logits.topk(min(top_k, logits.shape[1])).values[:, -1:], -torch.inf)
+    if top_p < 1:
+        ranked = logits.sort(dim=1, descending=True).values
+        weights = ranked.softmax(dim=1)
+        least = ranked.masked_fill(weights.cumsum(dim=1) - weights >= top_p, torch.inf).amin(dim=1, keepdim=True)
+        logits = logits.masked_fill(logits < least, -torch.inf)
+    return logits.softmax(dim=1)

@@ -1,0 +1,67 @@
+"""`lockstep generate`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from lockstep.apps.batch.tasks import Generate
+from lockstep.apps.batch.text import STANDARD_INPUT, read_text
+from lockstep.apps.cli.console import describe, note, show
+from lockstep.apps.cli.jobs import JobOptions, run_job
+from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.replies import show_json, show_stream, summarise
+from lockstep.apps.cli.sampling import Chat, Json, SamplingOptions, System, TaskMask, Unidirectional, method_flag
+
+
+def generate(
+    prompt: Annotated[str | None, typer.Argument(help="The text to continue: standard input, if unset or -.")] = None,
+    *,
+    chat: Chat = False,
+    system: System = None,
+    json: Json = False,
+    sampling: SamplingOptions,
+    n: Annotated[int, method_flag("Samples of each prompt. They share its prefill.", "--n", "-n", min=1)] = 1,
+    beams: Annotated[int | None, method_flag("Search with this many beams, up to --max-batch.", min=1)] = None,
+    length_penalty: Annotated[float, method_flag("A beam's score is its log-probability / length ** this.")] = 1.0,
+    fill: Annotated[bool, method_flag("GLM: fill the prompt's `[MASK]`, or one appended to it.", "--fill")] = False,
+    task_mask: TaskMask = False,
+    unidirectional: Unidirectional = False,
+    job: JobOptions,
+    load: LoadOptions,
+) -> None:
+    """Continue a prompt, or every row of a file."""
+    task = Generate(
+        params=sampling.params(), chat=chat, system=system, n=n, beams=beams, length_penalty=length_penalty,
+        fill=fill, task_mask=task_mask, unidirectional=unidirectional,
+    )  # fmt: skip
+    if job.input:
+        if prompt is not None:
+            raise ValueError("give a prompt or --input, not both")
+        run_job(task, job, load, also_read=sampling.schema_file)
+        return
+
+    request = task.prompt({"prompt": _read_prompt(prompt, load)})
+    with load.engine() as engine:
+        if task.streams and not json:
+            completions = [show_stream(engine.stream(request, task.params))]
+        else:
+            completions = task.complete(engine, request, task.params)
+            if json:
+                show_json(completions)
+            else:
+                for completion in completions if n > 1 else completions[:1]:
+                    show(completion.text)
+        note(f"{summarise(completions[0])}; {describe(engine.stats())}")
+
+
+def _read_prompt(prompt: str | None, load: LoadOptions) -> str:
+    if prompt is not None and prompt != "-":
+        return prompt
+    if prompt is None and sys.stdin.isatty():
+        raise ValueError("give a prompt, or a file of them with --input")
+    load.check_readable_by_all(STANDARD_INPUT)
+    text = read_text(STANDARD_INPUT)
+    if prompt is None and not text:
+        raise ValueError("give a prompt, or a file of them with --input: standard input was empty")
+    return text

@@ -1,0 +1,65 @@
+"""Engines in Ray actors, fed row by row from one process. This is what `--ray` runs on.
+
+A Ray Data job cannot stream from a file or a pipe that only the driver can read.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from lockstep.apps.batch.rows import Fields, Row
+from lockstep.apps.batch.tasks import Task
+from lockstep.apps.ray.cluster import connect
+from lockstep.apps.ray.placement import place
+from lockstep.apps.ray.worker import EngineWorker, worker_options
+
+# How often a row is sent again after its worker died. The limit keeps a row that kills workers from doing so for ever.
+RETRIES = 5
+
+
+class Actors:
+    """`width` threads may call `run` at once, which fills the batch of every engine."""
+
+    def __init__(self, handles: list[Any], max_batch: int) -> None:
+        self.count, self.width = len(handles), len(handles) * max_batch
+        self.stats: dict[str, Any] = _wait([handle.stats.remote() for handle in handles])[0]
+        self._free_slots: SimpleQueue[Any] = SimpleQueue()
+        for handle in handles * max_batch:
+            self._free_slots.put(handle)
+
+    def run(self, row: Row) -> Fields:
+        handle = self._free_slots.get()
+        try:
+            return _wait(handle.run.remote(row))
+        finally:
+            self._free_slots.put(handle)
+
+
+@contextmanager
+def engine_actors(task: Task, options: Mapping[str, Any], workers: int | None, address: str | None) -> Iterator[Actors]:
+    """Ray restarts an actor that dies, and repeats the calls that it had not answered."""
+    with connect(address):
+        placement = place(workers, options)
+        actor: Any = ray.remote(EngineWorker).options(
+            num_cpus=placement.cores, num_gpus=placement.gpus, max_concurrency=options["max_batch"],
+            max_restarts=-1, max_task_retries=RETRIES, scheduling_strategy="SPREAD",
+        )  # fmt: skip
+        handles = [actor.remote(task, worker_options(options, placement.threads)) for _ in range(placement.workers)]
+        try:
+            yield Actors(handles, options["max_batch"])
+        finally:
+            for handle in handles:
+                ray.kill(handle)
+
+
+def _wait(calls: Any) -> Any:
+    try:
+        return ray.get(calls)
+    except RayTaskError as error:
+        raise error.cause from error
+    except RayError as error:
+        raise RuntimeError(f"a Ray worker was lost for good: {str(error).strip().splitlines()[0]}") from error

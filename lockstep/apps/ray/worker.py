@@ -1,0 +1,42 @@
+"""What runs inside an actor: one engine and one task."""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep import Engine
+from lockstep.apps.batch.rows import Fields, Row
+from lockstep.apps.batch.tasks import Task
+
+
+class EngineWorker:
+    """The model loads at the first call, whose caller then gets any error. Ray would retry a failed constructor."""
+
+    def __init__(self, task: Task, options: Mapping[str, Any]) -> None:
+        self._task, self._options = task, options
+        self._loading = threading.Lock()
+        self._loaded: Engine | None = None
+
+    def stats(self) -> dict[str, Any]:
+        return self._engine().stats()
+
+    def run(self, row: Row) -> Fields:
+        return self._task.run(self._engine(), row)
+
+    def _engine(self) -> Engine:
+        with self._loading:
+            if self._loaded is None:
+                engine = Engine.load(**self._options)
+                self._task.check(engine)
+                self._loaded = engine
+            return self._loaded
+
+
+def worker_options(options: Mapping[str, Any], threads: int) -> dict[str, Any]:
+    """Workers have another working directory, so folders are given to them by their full paths."""
+    paths = {name: os.path.expanduser(options[name]) for name in ("model", "draft", "cache_dir") if options.get(name)}
+    folders = {
+        name: os.path.abspath(path) for name, path in paths.items() if name == "cache_dir" or os.path.isdir(path)
+    }
+    return {**options, **folders, "threads": threads}

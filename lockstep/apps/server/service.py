@@ -1,0 +1,75 @@
+"""What a server's requests share: the engine, the limits and the metrics."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import anyio
+
+from lockstep import Engine
+from lockstep.apps.server.errors import ApiError
+from lockstep.apps.server.logprobs import Vocabulary
+from lockstep.apps.server.metrics import Metrics
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """docs/server.md describes each field."""
+
+    served_model_name: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    max_body_bytes: int = 4 << 20
+    max_queue: int = 256
+    drain_seconds: int = 30
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and (not self.api_key or self.api_key != self.api_key.strip()):
+            raise ValueError("the API key must not be empty, or begin or end with white space")
+        for name, least in (("max_body_bytes", 1), ("max_queue", 0), ("drain_seconds", 0)):
+            if getattr(self, name) < least:
+                raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}")
+
+
+class Service:
+    """Used from the event loop."""
+
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        stats = engine.stats()
+        self.engine, self.metrics, self.vocabulary = engine, Metrics(engine), Vocabulary(engine)
+        self.model: str = settings.served_model_name or stats["model"]
+        self.max_seq_len: int = stats["max_seq_len"]
+        self._admitted, self._capacity = 0, stats["max_batch"] + settings.max_queue
+        self.metrics.admitted.set_function(lambda: self._admitted)
+        # A thread that scores waits for a slot. With one for each request, it holds up no other.
+        self._threads = anyio.CapacityLimiter(self._capacity)
+
+    @property
+    def event_interval(self) -> float:
+        """The seconds for which a stream gathers tokens into one event: none when it is alone, and 0.1 at most.
+
+        Sending and reading an event takes a core from the engine, whose other threads then wait for it.
+        """
+        return min(0.01 * (self._admitted - 1), 0.1)
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.model):
+            raise ApiError(404, f"the model here is {self.model!r}, not {name!r}", "model", "model_not_found")
+
+    @contextmanager
+    def admit(self, sequences: int) -> Iterator[None]:
+        if sequences > self._capacity:  # Trying again would not help.
+            raise ApiError(400, f"the request asks for {sequences} completions, and the limit is {self._capacity}", "n")
+        if self._admitted + sequences > self._capacity:
+            raise ApiError(429, "the queue is full: try again shortly", code="rate_limit_exceeded")
+        self._admitted += sequences
+        try:
+            yield
+        finally:
+            self._admitted -= sequences
+
+    async def off_loop(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        """Run blocking work in a thread. A disconnect waits for it, so that it still counts against the queue."""
+        return await anyio.to_thread.run_sync(function, *arguments, limiter=self._threads)

@@ -1,0 +1,10 @@
+from bench import soak
+
+
+def test_a_short_soak(tiny):
+    """Through the real command, which SIGTERM must end with status 0."""
+    flags = f"--model {tiny().folder} --compile eager --threads 1 --seconds 30 --requests 5 --cases 24"
+    tally = soak.soak(soak.parse(flags.split()))
+    assert tally.faults == []
+    assert tally.outcomes["finished"] >= 64
+    assert tally.outcomes["cancelled"] + tally.outcomes["dropped"] > 0

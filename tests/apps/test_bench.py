@@ -1,0 +1,187 @@
+"""The measuring tools, on tiny models. Nothing here depends on how long anything takes."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bench import material, results, turns
+from bench.turns import Figure, take_turns
+from examples.autocomplete import Autocomplete
+from lockstep import Engine, SamplingParams, load_model
+from lockstep.apps.bench import meters, samplers
+from lockstep.apps.bench.bandwidth import read_bandwidth
+from lockstep.apps.bench.internals import Shape
+from lockstep.apps.bench.random_model import write_random_checkpoint
+from lockstep.apps.bench.report import as_text
+from tests.apps.commands import QUICK, run
+from tests.checkpoints import FAMILIES, VOCAB_SIZE
+
+SMALL = "--threads", 1, "--rounds", 1, "--max-tokens", 4, "--batch", "1,3", "--context", "5,20"
+
+
+def test_a_config_alone_gives_a_table_json_and_a_plot(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("lockstep.apps.bench.run.read_bandwidth", lambda device, threads: 4e9)
+    checkpoint, output, plot = tiny("gpt2"), tmp_path / "speed.json", tmp_path / "speed.svg"
+    outcome = run(
+        "bench", "--model", checkpoint.folder / "config.json", *SMALL, "--device", "cpu", "--weights", "fp32",
+        "--compile", "eager", "--sampler", "--output", output, "--plot", plot,
+    )  # fmt: skip
+    assert outcome.status == 0, outcome.err
+    report = json.loads(output.read_text())
+    assert outcome.out == as_text(report) + "\n"
+    assert "fp32, eager, batch 3, context 20" in plot.read_text()
+    assert [(row["batch"], row["context"]) for row in report["decoding"]] == [(1, 5), (1, 20), (3, 5), (3, 20)]
+    assert [row["filter"] for row in report["sampling"]] == [*samplers.FILTERS] * 2
+    share_read = 1 - checkpoint.model.transformer.wpe.weight.numel() / checkpoint.model.num_parameters()
+    for row in report["decoding"]:
+        read = share_read * row["weight_bytes"]  # With the padding of the kernels' layout, which is read too.
+        assert row["bandwidth_share"] == pytest.approx(read * row["tokens_per_second"] / row["batch"] / 4e9)
+        assert row["cold_compile_seconds"] is None
+
+
+@pytest.mark.cuda
+def test_on_a_gpu(tiny):
+    flags = "--device", "cuda", "--weights", "bf16", "--compile", "reduce-overhead", "--no-cold", "--json"
+    [report] = run("bench", "--model", tiny().folder / "config.json", *SMALL, *flags).rows
+    assert {row["backend"] for row in report["decoding"]} == {"triton"}
+    assert all(row["compiled_ms"] is not None for row in report["sampling"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--batch", "1,two"], "--batch takes whole numbers"),
+        (["--context", "0"], "context must be at least 1"),
+        (["--context", "126"], "128 fit"),
+        (["--max-tokens", "1"], "max-tokens must be at least 2"),
+        (["--threads", "0"], "threads must be"),
+        (["--weights", "int8,int3"], "'int3'"),
+        (["--compile", "auto"], "'auto'"),
+        (["--plot", "speed.doc"], "picture's name"),
+        (["--output", "kept.json"], "--force"),
+        (["--output", "missing/speed.json"], "cannot write"),
+        (["--output", "speed.svg", "--plot", "speed.svg"], "same file"),
+        (["--output", "model/config.json", "--force"], "part of the model"),
+    ],
+)
+def test_mistakes_are_refused_before_measuring(tiny, tmp_path, monkeypatch, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kept.json").write_text("kept")
+    (tmp_path / "model").symlink_to(tiny().folder)
+    run("bench", "--model", "model", *SMALL, *flags).refused(cause)
+    assert (tmp_path / "kept.json").read_text() == "kept"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_weights_have_the_size_of_the_real_model(tiny, tmp_path, family):
+    checkpoint = tiny(family)
+    write_random_checkpoint(checkpoint.folder / "config.json", tmp_path)
+    shapes = Shape.of(tmp_path).tensors().values()
+    assert sum(torch.Size(shape).numel() for shape in shapes) == checkpoint.model.num_parameters()
+    logits = load_model(tmp_path)(torch.tensor([[1, 2, 3]]))
+    assert logits.isfinite().all() and len(logits[0, -1].unique()) > VOCAB_SIZE / 2
+
+
+def test_the_read_loops_read_all_that_they_count():
+    assert read_bandwidth(torch.device("cpu"), threads=3, size=1 << 20) > 0  # It raises if a loop's sum is short.
+
+
+def test_a_gpu_is_timed_with_events(monkeypatch):
+    milliseconds, waited = iter([10, 12, 17]), []
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self, stream):
+            self.time = next(milliseconds)
+
+        def synchronize(self):
+            waited.append(self.time)
+
+        def elapsed_time(self, end):
+            return end.time - self.time
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    assert meters.time_calls(lambda: None, torch.device("cuda"), 2) == [0.002, 0.005]
+    assert waited == [17]
+
+
+@pytest.mark.parametrize("draw", [samplers.race, samplers.multinomial])
+@pytest.mark.parametrize(
+    ("settings", "kept"), [({}, {0, 1, 2, 3}), ({"top_k": 2}, {1, 3}), ({"top_p": 0.8}, {1, 2, 3})]
+)
+def test_the_pytorch_samplers_do_the_same_job(draw, settings, kept):
+    logits = samplers.TEMPERATURE * torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        assert set(draw(logits.expand(500, 4), **settings).tolist()) == kept
+
+
+def test_sides_take_turns_and_the_warm_up_is_dropped(monkeypatch):
+    monkeypatch.setattr(turns, "PAUSE", 0)
+    calls = []
+    sides = {name: lambda turn, name=name: calls.append(name) or f"{name}{turn}" for name in "ab"}
+    assert take_turns(sides, 2) == {"a": ["a1", "a2"], "b": ["b1", "b2"]}
+    assert "".join(calls) == "abbaab"
+
+
+def test_a_verdict_rests_on_the_median_of_each_rounds_ratio():
+    ours, theirs = [2, 9, 40], [1, 9, 20]  # The ratio of the medians would be 1.
+    assert Figure("", "tokens/s", ours, "", theirs, at_least=2).verdict == "met"
+    assert Figure("", "ms", ours, "", theirs, at_least=1).verdict == "missed"
+    assert Figure("", "MB", ours, "", theirs, at_most=1.5).verdict == "missed"
+    assert Figure("", "MB", ours, "", theirs).verdict == ""
+
+
+def test_results_merge_and_render_between_the_markers(tmp_path):
+    from bench.render import BEGIN, END, render
+
+    stored, page = tmp_path / "results.json", tmp_path / "page.md"
+    for model, speed in (("135M", 1), ("gpt2", 120), ("135M", 150)):
+        contest = SimpleNamespace(model=model, threads=2, compile="aot", chosen=[])
+        results.merge(stored, "decode", contest, [Figure("Decode", "tokens/s", [speed], "peer", [100], 1.3)])
+    page.write_text(f"Before\n{BEGIN}\nstale\n{END}\nAfter\n")
+    render(stored, page)
+    text = page.read_text()
+    assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
+    assert [line for line in text.splitlines() if line.startswith("| Decode")] == [
+        "| Decode | 135M | 150 tokens/s | peer | 100 tokens/s | 1.50× | ≥ 1.3× | met |",
+        "| Decode | gpt2 | 120 tokens/s | peer | 100 tokens/s | 1.20× | ≥ 1.3× | missed |",
+    ]
+    assert "Decode, gpt2 / peer" in (tmp_path / "plots" / "decoding.svg").read_text()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_llama_cpp_runs_the_same_model(tiny, tmp_path, monkeypatch, family):
+    pytest.importorskip("llama_cpp", reason="needs the bench extra")
+    from bench.peers import gguf_files, llamacpp
+
+    monkeypatch.setattr(material, "CACHE", tmp_path)
+    checkpoint, ids = tiny(family), list(range(5, 45))
+    gguf_files.write_f16(checkpoint.folder, material.converted(str(checkpoint.folder), "F16.gguf"))
+    peer = llamacpp.LlamaCpp(str(checkpoint.folder), 1, "F16", capacity=128, reuse=True)
+    with torch.no_grad():
+        expected = checkpoint.model(torch.tensor([ids])).logits[0]
+    assert (torch.from_numpy(peer.logits(ids)) - expected).norm() < 0.01 * expected.norm()
+    assert peer.generate([ids[:20]], 1)["tokens"] == [[expected[19].argmax()]]
+
+
+def test_autocomplete_shows_only_the_latest_suggestion(tiny):
+    shown = []
+
+    async def type_quickly(editor):
+        for text in ("The", "The s", "The sea"):
+            editor.on_key(text)
+            await asyncio.sleep(0)  # Its request starts.
+        shown.clear()
+        await editor.task
+
+    with Engine.load(tiny().folder, **QUICK) as engine:
+        asyncio.run(type_quickly(Autocomplete(engine, lambda *pair: shown.append(pair), budget=60)))
+        expected = engine.generate("The sea", SamplingParams(max_tokens=16, temperature=0, stop="\n")).text
+    assert {text for text, _ in shown} == {"The sea"} and shown[-1][1] == expected
