@@ -1,0 +1,66 @@
+"""Lockstep, through its public API."""
+
+import time
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from bench.material import MODELS
+from lockstep import Engine, SamplingParams
+
+GREEDY = SamplingParams(temperature=0, ignore_eos=True)
+
+
+class Lockstep:
+    def __init__(self, model: str, threads: int, reuse: bool = False, draft: str | None = None, **options: Any) -> None:
+        self.engine = Engine.load(
+            MODELS.get(model, model), device="cpu", backend="cpu", threads=threads, enable_prefix_caching=reuse,
+            draft=MODELS.get(draft, draft), **options,
+        )  # fmt: skip
+
+    def stats(self) -> dict[str, Any]:
+        return self.engine.stats()
+
+    def peak_megabytes(self) -> float:
+        from lockstep.apps.bench.meters import peak_memory
+
+        return peak_memory(torch.device("cpu")) / 1e6
+
+    def generate(self, prompts: list, new: int, samples: int = 0, beams: int = 0, dola: str | None = None) -> dict:
+        params, start = (
+            replace(GREEDY, max_tokens=new, temperature=float(samples > 0), dola_layers=dola),
+            perf_counter(),
+        )
+        if beams:
+            completions = self.engine.beam_search(prompts[0], params, beams)[:1]
+        else:
+            completions = self.engine.generate_batch(prompts, params, n=samples or 1)
+        total = perf_counter() - start
+        if error := next((each.error for each in completions if each.error), None):
+            raise error
+        first = completions[0].timings.time_to_first_token
+        return {"first": first, "total": total, "tokens": [each.token_ids for each in completions]}
+
+    def choose(self, context: list[int], choices: list[list[int]]) -> dict:
+        start = perf_counter()
+        scores = [score.total for score in self.engine.choose(context, choices)]
+        return {"total": perf_counter() - start, "scores": scores}
+
+    def perplexity(self, ids: list[int], window: int) -> float:
+        """Seconds."""
+        start = perf_counter()
+        self.engine.perplexity(ids, window, stride=window)
+        return perf_counter() - start
+
+    def type_keys(self, prompts: list[list[int]], interval: float, budget: float) -> list[float]:
+        """The seconds from each key press to its first token. Generation goes on until the next press."""
+        params, waits, pressed = replace(GREEDY, timeout=budget), [], perf_counter()
+        for prompt in prompts:
+            with self.engine.stream(prompt, params) as stream:
+                answered = next(stream).token_ids
+                waits.append(perf_counter() - pressed if answered else max(budget, perf_counter() - pressed))
+                pressed = max(pressed + interval, perf_counter())
+                time.sleep(max(0, pressed - perf_counter()))
+        return waits

@@ -1,0 +1,93 @@
+"""What quantising costs: `python -m bench.quality [MODEL ...]`.
+
+The mean KL divergence from transformers in float32, over every position of some English prose. The reference's
+log-probabilities and llama.cpp's figures are kept on disk, so that a second run computes only Lockstep's.
+"""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.material import MODELS, converted, folder, passages
+from lockstep import load_model
+
+WINDOW, WINDOWS = 512, 4
+PAIRS = {"int8": "Q8_0", "int4": "Q4_0"}
+CONVERSION_TOLERANCE = 1e-3  # Of F16's KL. A mistake in the GGUF file gives hundreds of times more.
+
+
+class Quality(NamedTuple):
+    kl: float
+    bytes: int
+
+
+class Judge:
+    def __init__(self, model: str) -> None:
+        self.model, self.windows = model, passages(model, WINDOW, WINDOWS)
+        self.key = hashlib.sha256(str(self.windows).encode()).hexdigest()[:8]  # The text differs between Pythons.
+        path = converted(model, f"logprobs-{self.key}.pt")
+        if not path.exists():
+            torch.save(self._reference(), path.with_suffix(".partial"))
+            path.with_suffix(".partial").rename(path)
+        self.exact = torch.load(path, mmap=True)
+
+    def lockstep(self, weights: str) -> Quality:
+        decoder = load_model(folder(self.model), weights=weights)
+        # Rope frequencies are not weights: they follow from the config, and llama.cpp's size leaves them out.
+        size = sum(buffer.nbytes for name, buffer in decoder.named_buffers() if not name.endswith("frequencies"))
+        # The cache that an engine gives quantised weights, and llama.cpp's too.
+        decoder.setup_caches(1, torch.float16, decoder_max_seq_len=WINDOW)
+
+        def logits(ids: list[int]) -> Tensor:
+            decoder.reset_caches()
+            return decoder(torch.tensor([ids]))[0]
+
+        return Quality(self._mean_kl(logits), size)
+
+    def llama_cpp(self, weights: str) -> Quality:
+        import llama_cpp
+
+        from bench.peers.llamacpp import LlamaCpp
+
+        path = converted(self.model, f"quality-{weights}-{llama_cpp.__version__}-{self.key}.json")
+        if not path.exists():
+            peer = LlamaCpp(self.model, torch.get_num_threads(), weights)
+            kl = self._mean_kl(lambda ids: torch.from_numpy(peer.logits(ids)), 1 if weights == "F16" else WINDOWS)
+            path.write_text(json.dumps([kl, peer.weight_bytes()]))
+        return Quality(*json.loads(path.read_text()))
+
+    def check_conversion(self) -> float:
+        if not (kl := self.llama_cpp("F16").kl) < CONVERSION_TOLERANCE:
+            raise RuntimeError(f"llama.cpp's F16 of {self.model} is not the same model: KL {kl}")
+        return kl
+
+    @torch.inference_mode()
+    def _reference(self) -> list[Tensor]:
+        from transformers import AutoModelForCausalLM
+
+        reference = AutoModelForCausalLM.from_pretrained(folder(self.model), dtype=torch.float32)
+        return [reference(torch.tensor([ids])).logits[0].log_softmax(1) for ids in self.windows]
+
+    def _mean_kl(self, logits: Callable[[list[int]], Tensor], windows: int = WINDOWS) -> float:
+        pairs = zip(self.windows[:windows], self.exact[:windows], strict=True)
+        sums = [(exact.exp() * (exact - logits(ids).log_softmax(1))).sum(1) for ids, exact in pairs]
+        return torch.cat(sums).mean().item()
+
+
+if __name__ == "__main__":
+    for model in sys.argv[1:] or MODELS:
+        judge = Judge(model)
+        print(f"{model}: llama.cpp F16 has KL {judge.check_conversion():.1e}")
+        for weights, peer_weights in PAIRS.items():
+            ours, peer = judge.lockstep(weights), judge.llama_cpp(peer_weights)
+            print(
+                f"  {weights}: KL {ours.kl:.5f} in {ours.bytes:,} bytes",
+                f"  {peer_weights}: KL {peer.kl:.5f} in {peer.bytes:,} bytes",
+                "  met" if ours.kl <= peer.kl and ours.bytes <= peer.bytes else "  missed",
+                flush=True,
+            )

@@ -1,0 +1,50 @@
+"""The JSON file that all comparisons merge their figures into."""
+
+import json
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from bench.contest import Contest
+from bench.turns import Figure
+from lockstep.apps.bench.meters import processor_name
+
+RESULTS = Path(__file__).with_name("results.json")
+COLUMNS = ("Measure", "Model", "Lockstep", "Beside", "Its figure", "Ratio", "Target", "Result")
+LIBRARIES = ("lockstep", "torch", "transformers", "llama-cpp-python", "ctranslate2")
+
+
+def read(path: Path) -> dict[str, dict[str, dict[str, Any]]]:
+    """Entries by comparison and then by model."""
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def merge(path: Path, name: str, contest: Contest, figures: list[Figure]) -> None:
+    results = read(path)
+    results.setdefault(name, {})[contest.model] = {
+        "setup": {"processor": processor_name(), "threads": contest.threads, "compile": contest.compile}
+        | {library: _version(library) for library in LIBRARIES},
+        "peer_settings": contest.chosen,
+        "figures": [asdict(figure) for figure in figures],
+    }
+    path.with_suffix(".partial").write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    path.with_suffix(".partial").replace(path)
+
+
+def cells(model: str, figure: Figure) -> tuple[str, ...]:
+    """One value for each of `COLUMNS`."""
+    ours, theirs = (f"{_number(median(values))} {figure.unit}" for values in (figure.ours, figure.theirs))
+    return figure.measure, model, ours, figure.peer, theirs, f"{figure.ratio:.2f}×", figure.target, figure.verdict
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None

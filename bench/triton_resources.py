@@ -1,0 +1,186 @@
+"""Compiles the Triton kernels for GPUs that need not be present, and reports what each one uses.
+
+    python -m bench.triton_resources [--target sm_90 ...] [--case qwen ...] [--json]
+
+The ops are called as a model calls them, so each kernel is specialised as it would be on the GPU.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+from unittest import mock
+
+os.environ["TRITON_INTERPRET"] = "0"  # Before Triton is imported.
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+import lockstep.kernels.triton  # noqa: F401
+from lockstep.kernels.attention import BLOCK, Heads, attention
+from lockstep.kernels.ops import round_up
+from lockstep.kernels.sample import sample
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class Usage(NamedTuple):
+    case: str
+    kernel: str
+    target: str
+    registers: int  # Per thread; on AMD, vector registers.
+    spilled: int  # Bytes per thread.
+    shared: int  # Bytes per program.
+
+
+class AbsentGPU:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, target: GPUTarget) -> None:
+        self.target = target
+
+    def get_current_target(self) -> GPUTarget:
+        return self.target
+
+    def get_current_device(self) -> object:
+        return self.target.arch  # Triton keeps one cache of kernels for each.
+
+    def get_current_stream(self, device: object) -> None:
+        return None
+
+
+def run_sample(vocab: int, dtype: torch.dtype, explicit: bool = False) -> None:
+    logits, q = torch.empty(1, vocab, dtype=dtype), torch.empty(1, vocab) if explicit else None
+    sample(logits, torch.empty(1, 3), torch.empty(1, 3, dtype=torch.int64), q, backend="triton")
+
+
+def run_attention(
+    tokens: int, queries: int, kv_heads: int, size: int, dtype: torch.dtype,
+    rope: bool = True, norms: bool = False, masked: bool = False, **options: Any,
+) -> None:  # fmt: skip
+    cache = torch.empty(1, 8, kv_heads, 4096, round_up(size, BLOCK), dtype=dtype)
+    norm = torch.empty(size) if norms else None
+    attention(
+        torch.empty(tokens, (queries + 2 * kv_heads) * size), cache, cache, 0,
+        torch.empty(tokens, 3, dtype=torch.int64),
+        Heads(queries, size, size**-0.5, query_norm=norm, key_norm=norm, eps=1e-6, **options),
+        torch.empty(tokens, size) if rope else None,
+        torch.empty(tokens, 1001, dtype=torch.bool) if masked else None,
+        backend="triton",
+    )  # fmt: skip
+
+
+def run_product(rows: int, outputs: int, columns: int, bits: int) -> None:
+    codes = torch.empty(outputs, columns * bits // 8, dtype=torch.uint8)
+    scales = torch.empty(outputs, columns // 32, dtype=torch.float16)
+    torch.ops.lockstep.triton_quantized_product(torch.empty(rows, columns), codes, scales)
+
+
+def cases() -> Iterator[tuple[str, Callable[[], None]]]:
+    yield "sample 50,257 fp16, given q", partial(run_sample, 50_257, torch.float16, explicit=True)
+    yield "sample 151,936 fp32", partial(run_sample, 151_936, torch.float32)
+    yield "sample 262,144 bf16", partial(run_sample, 262_144, torch.bfloat16)
+    for phase, tokens in ("decode", 1), ("prefill", 512):
+        run, bf16 = partial(run_attention, tokens), torch.bfloat16
+        yield f"{phase} GPT-2 fp32", partial(run, 12, 12, 64, torch.float32, rope=False)
+        yield f"{phase} GPT-2 fp16, masked", partial(run, 12, 12, 64, torch.float16, rope=False, masked=True)
+        yield f"{phase} SmolLM2-135M bf16", partial(run, 9, 3, 64, bf16)
+        yield f"{phase} Phi-3-mini fp16", partial(run, 32, 32, 96, torch.float16, window=2047)
+        yield f"{phase} Qwen3-8B bf16", partial(run, 32, 8, 128, bf16, norms=True)
+        yield f"{phase} Llama-3-8B bf16, masked", partial(run, 32, 8, 128, bf16, masked=True)
+        yield (
+            f"{phase} Mistral-7B fp16, masked",
+            partial(run, 32, 8, 128, torch.float16, masked=True, window=4096),
+        )
+        yield f"{phase} Llama-3-8B fp32", partial(run, 32, 8, 128, torch.float32)
+        yield f"{phase} Gemma-2-9B bf16", partial(run, 16, 8, 256, bf16, window=4096, softcap=50.0)
+        yield (
+            f"{phase} Gemma-2-9B fp32, masked",
+            partial(run, 16, 8, 256, torch.float32, masked=True, softcap=50.0),
+        )
+        for bits in 8, 4:
+            yield f"{phase} int{bits} 4096 x 4096", partial(run_product, tokens, 4096, 4096, bits)
+            yield f"{phase} int{bits} 3072 x 576", partial(run_product, tokens, 3072, 576, bits)
+
+
+def compile_launches(run: Callable[[], None], target: GPUTarget) -> list[CompiledKernel]:
+    """The kernels that `run` would launch."""
+    kernels, launch = [], triton.JITFunction.run
+
+    def compile_only(kernel: triton.JITFunction, *arguments: Any, **options: Any) -> None:
+        kernels.append(launch(kernel, *arguments, **options | {"warmup": True}))
+
+    triton.runtime.driver.set_active(AbsentGPU(target))
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        run()
+    return kernels
+
+
+def registers_and_spills(kernel: CompiledKernel) -> tuple[int, int]:
+    if "cubin" in kernel.asm:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            report = subprocess.check_output(command, text=True)
+        fields = "REG", "STACK"
+    else:
+        report, fields = kernel.asm["amdgcn"], (r"\.vgpr_count", r"\.private_segment_fixed_size")
+    registers, spilled = (max(map(int, re.findall(rf"{field}:\s*(\d+)", report))) for field in fields)
+    return registers, spilled
+
+
+def measure(targets: list[str], patterns: list[str]) -> Iterator[Usage]:
+    for case, run in cases():
+        if any(pattern.lower() in case.lower() for pattern in patterns):
+            for target in targets:
+                for kernel in compile_launches(run, TARGETS[target]):
+                    name = kernel.name.strip("_")
+                    yield Usage(case, name, target, *registers_and_spills(kernel), kernel.metadata.shared)
+
+
+def table(usages: list[Usage], targets: list[str]) -> Iterator[str]:
+    """Markdown. The light kernels get one line each, with their largest figures over all cases."""
+    lines: dict[tuple[str, str], list[Usage]] = {}
+    for usage in usages:
+        lines.setdefault((usage.kernel, usage.case if usage.kernel in ("attend", "multiply") else "all"), []).append(
+            usage
+        )
+    yield "| Kernel | Case | " + " | ".join(targets) + " |"
+    yield "|---" * (2 + len(targets)) + "|"
+    for (kernel, case), line in sorted(lines.items(), key=lambda item: (item[0][1] != "all") * item[0][0]):
+        cells = []
+        for target in targets:
+            figures = (usage[3:] for usage in line if usage.target == target)
+            registers, spilled, shared = map(max, zip(*figures, strict=True))
+            cells.append(f"{registers} / {spilled} / {shared / 1024:.1f}")
+        yield f"| `{kernel}` | {case} | " + " | ".join(cells) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Registers / spilled bytes / KiB of shared memory, by kernel.")
+    parser.add_argument("--target", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--case", nargs="+", default=[""], help="only the cases whose names contain one of these")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    usages = list(measure(options.target, options.case))
+    if options.json:
+        print(json.dumps([usage._asdict() for usage in usages]))
+    else:
+        print("\n".join(table(usages, options.target)))
+
+
+if __name__ == "__main__":
+    main()
