@@ -234,3 +234,22 @@ def test_each_row_follows_its_own_settings_with_the_same_bits_as_alone(dtype, th
     expected = sample(logits, settings, counters, backend="reference")
     assert torch.equal(together.tokens, expected.tokens)
     assert_close(together.logprobs, expected.logprobs)
+
+
+@pytest.mark.parametrize("vocab", [8193, 40_001])
+def test_a_long_row_shared_by_threads_has_the_bits_that_it_has_in_a_batch(vocab, threads):
+    torch.manual_seed(0)
+    logits, settings = torch.randn(16, vocab) * 3, torch.rand(16, 3) * torch.tensor([2, 1.5, 0.1])
+    logits[::2, 1000:-1] = -torch.inf
+    logits[::3, [5, -1]] = 20  # A tie between the first segment and the last.
+    logits[1, -1] = torch.nan
+    settings[::5, 0], settings[::4, 1:] = 0, torch.tensor([1.0, 0.0])
+    counters = torch.randint(0, 60, (16, 3))
+    counters[:, 0] = torch.tensor([0, 1, 50, 700]).repeat(4)
+    together = sample(logits, settings, counters, backend="cpu")
+    with threads(3):
+        alone = [sample(logits[[row]], settings[[row]], counters[[row]], backend="cpu") for row in range(16)]
+    assert_close(tuple(together), tuple(map(torch.cat, zip(*alone, strict=True))), atol=0, rtol=0, equal_nan=True)
+    expected = sample(logits, settings, counters, backend="reference")
+    assert torch.equal(together.tokens, expected.tokens)
+    assert_close(together.logprobs, expected.logprobs, equal_nan=True)

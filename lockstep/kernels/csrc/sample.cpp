@@ -1,11 +1,10 @@
-// `sample`. A row belongs to one thread, which makes a few vector passes over it and never sorts it.
+// `sample`. It makes a few vector passes over a row and never sorts it.
 
 #include <algorithm>
 #include <bit>
 
+#include "entries.h"
 #include "functions.h"
-#include "scratch.h"
-#include "team.h"
 
 namespace lockstep {
 namespace {
@@ -13,53 +12,28 @@ namespace {
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-// Logits and their weights, exp((logit - peak) / T). Null weights count as 1 each.
-struct Entries {
-  const float *logits, *weights;
-  int64_t count;
-
-  Floats logits_at(int64_t i) const { return load_some(logits + i, count - i, -kInfinity); }
-  Floats weights_at(int64_t i) const { return weights ? load_some(weights + i, count - i) : splat(1); }
-};
-
-// Sums `term(i)` over the vectors of a row: short runs in float32, and those in float64.
-template <class Term>
-LOCKSTEP_INLINE double sum_over(int64_t count, const Term& term) {
-  constexpr int64_t kRun = 32 * kLanes;
-  double total = 0;
-  for (int64_t start = 0; start < count; start += kRun) {
-    Floats sums{};
-    for (int64_t i = start; i < std::min(count, start + kRun); i += kLanes) sums += term(i);
-    total += sum_lanes(sums);
-  }
-  return total;
-}
-
-double weight_from(const Entries entries, float cutoff) {
-  return sum_over(entries.count,
-                  [&](int64_t i) { return entries.logits_at(i) >= cutoff ? entries.weights_at(i) : Floats{}; });
-}
-
 // Integers in the order of the floats, to bisect on.
 int64_t rank_of(float x) { return x < 0 ? -std::bit_cast<int32_t>(-x) : std::bit_cast<int32_t>(std::abs(x)); }
 float float_at(int64_t rank) {
   return rank < 0 ? -std::bit_cast<float>(int32_t(-rank)) : std::bit_cast<float>(int32_t(rank));
 }
 
-thread_local Scratch<float> row_weights, band_logits, band_weights;
+thread_local Scratch<float> row_maxima, row_weights, band_logits, band_weights;
 
 // Copies out the entries from `low` up to but not including `high`. `entries` may be an earlier result.
 Entries narrow(const Entries entries, float low, float high, float* logits, float* weights) {
   int64_t count = 0;
-  for (int64_t i = 0; i < entries.count; i += kLanes) {
-    const Floats x = entries.logits_at(i);
-    for (unsigned inside = lanes_at_least(x, splat(low)) & ~lanes_at_least(x, splat(high)); inside;
-         inside &= inside - 1) {
-      const int64_t at = i + std::countr_zero(inside);
-      if (entries.weights) weights[count] = entries.weights[at];
-      logits[count++] = entries.logits[at];
+  entries.for_each_run(0, entries.count, low, [&](int64_t start, int64_t stop) {
+    for (int64_t i = start; i < stop; i += kLanes) {
+      const Floats x = entries.logits_at(i);
+      for (unsigned inside = lanes_at_least(x, splat(low)) & ~lanes_at_least(x, splat(high)); inside;
+           inside &= inside - 1) {
+        const int64_t at = i + std::countr_zero(inside);
+        if (entries.weights) weights[count] = entries.weights[at];
+        logits[count++] = entries.logits[at];
+      }
     }
-  }
+  });
   return {logits, entries.weights ? weights : nullptr, count};
 }
 
@@ -72,28 +46,24 @@ float find_cutoff(Entries entries, double target, float low, float peak) {
     // Cutoffs lie within a few nats of the peak, so look there first. Bisecting ranks bounds the worst case.
     float middle = std::max(high - reach, low / 2 + high / 2);
     if (pass > 16 || !(middle > low && middle < high)) middle = float_at((rank_of(low) + rank_of(high)) / 2);
-    if (weight_from(entries, middle) >= target) low = middle;
+    if (entries.weight_from(middle) >= target) low = middle;
     else high = middle, reach *= 2;
     if (pass % 5 == 0) {
-      target -= weight_from(entries, high);
+      target -= entries.weight_from(high);
       entries = narrow(entries, low, high, logits, weights);
     }
   }
   return low;
 }
 
-// The k-th largest logit.
-float top_k_cutoff(Entries row, int64_t k, float peak) {
-  // Deal the row into 4k hands or more. The k-th best of their maxima is a floor that few logits reach.
-  const int64_t hands = divide_up(4 * k, 256) * 256;
-  if (hands * 4 > row.count) return find_cutoff(row, k, kLowest, peak);
-  float* maxima = row_weights.reserve(row.count);
-  std::fill_n(maxima, hands, -kInfinity);
-  for (int64_t start = 0; start < row.count; start += hands)
-    for (int64_t i = 0; i < std::min(hands, row.count - start); i += kLanes)
-      store(maxima + i, max(load(maxima + i), row.logits_at(start + i)));
-  const float floor = find_cutoff({maxima, nullptr, hands}, k, kLowest, peak);
-  return find_cutoff(narrow(row, floor, kInfinity, maxima, nullptr), k, floor, peak);
+int64_t count_maxima(int64_t count) { return divide_up(count, kRun) * kLanes; }
+
+// The k-th largest logit. The k-th largest of the runs' maxima is a floor that few logits reach.
+float top_k_cutoff(const Entries row, int64_t k, float peak) {
+  const Entries maxima{row.maxima, nullptr, count_maxima(row.count)};
+  if (2 * k > maxima.count) return find_cutoff(row, k, kLowest, peak);
+  const float floor = find_cutoff(maxima, k, kLowest, peak);
+  return find_cutoff(narrow(row, floor, kInfinity, row_weights.reserve(row.count), nullptr), k, floor, peak);
 }
 
 // Philox4x32-10 for consecutive token ids, as uniforms. See noise.py.
@@ -122,45 +92,68 @@ LOCKSTEP_INLINE Floats uniforms(int64_t first_id, const Counters& counters) {
 // The kept token with the largest weight / q. Since q is at least its uniform, only a token whose weight reaches
 // best * uniform can take the lead, and only those few need a logarithm.
 int64_t race(const Sample& op, int64_t row, const Entries entries, float cutoff) {
-  int64_t winner = 0;
-  float best = -1;
-  for (int64_t i = 0; i < entries.count; i += kLanes) {
-    const unsigned kept = lanes_at_least(entries.logits_at(i), splat(cutoff));
-    if (!kept) continue;
-    const Floats weights = entries.weights_at(i);
-    const Floats noise =
-        op.q ? load_some(op.q + row * op.vocab + i, op.vocab - i, 1) : uniforms(op.first_token + i, op.counters[row]);
-    for (unsigned rivals = kept & lanes_at_least(weights, noise * (best * 0.9999f)); rivals; rivals &= rivals - 1) {
-      const int lane = std::countr_zero(rivals);
-      const float ratio = weights[lane] / (op.q ? noise[lane] : -std::log1p(-noise[lane]));
-      if (ratio > best) best = ratio, winner = i + lane;
-    }
-  }
-  return winner;
+  struct Lead {
+    float ratio;
+    int64_t token;
+  };
+  constexpr Lead kNobody{-1, 0};
+  const auto part = [&](int64_t begin, int64_t end) {
+    Lead lead = kNobody;
+    entries.for_each_run(begin, end, cutoff, [&](int64_t start, int64_t stop) {
+      for (int64_t i = start; i < stop; i += kLanes) {
+        unsigned rivals = lanes_at_least(entries.logits_at(i), splat(cutoff));
+        if (!rivals) continue;
+        const Floats weights = entries.weights_at(i);
+        const Floats noise = op.q ? load_some(op.q + row * op.vocab + i, op.vocab - i, 1)
+                                  : uniforms(op.first_token + i, op.counters[row]);
+        for (rivals &= lanes_at_least(weights, noise * (lead.ratio * 0.9999f)); rivals; rivals &= rivals - 1) {
+          const int lane = std::countr_zero(rivals);
+          const float ratio = weights[lane] / (op.q ? noise[lane] : -std::log1p(-noise[lane]));
+          if (ratio > lead.ratio) lead = {ratio, i + lane};
+        }
+      }
+    });
+    return lead;
+  };
+  return entries.reduce(kNobody, part, [](Lead a, Lead b) { return b.ratio > a.ratio ? b : a; }).token;
 }
 
-// The largest logit, or NaN if there is one.
-float peak_of(const Entries row) {
-  Floats peaks = splat(-kInfinity);
-  Ints invalid{};
-  for (int64_t i = 0; i < row.count; i += kLanes) {
-    const Floats x = row.logits_at(i);
-    peaks = max(x, peaks);
-    invalid |= x != x;
-  }
-  return sum_lanes(to_floats(invalid)) ? kNaN : max_lane(peaks);
+// Writes the runs' maxima. Returns the largest logit, or infinity if there is a NaN.
+float find_maxima(const Entries row, float* maxima) {
+  const auto part = [&](int64_t begin, int64_t end) {
+    Floats peaks = splat(-kInfinity);
+    Ints invalid{};
+    row.for_each_run(begin, end, -kInfinity, [&](int64_t start, int64_t stop) {
+      Floats largest = splat(-kInfinity);
+      for (int64_t i = start; i < stop; i += kLanes) {
+        const Floats x = row.logits_at(i);
+        largest = max(x, largest);
+        invalid |= x != x;
+      }
+      store(maxima + start / kRun * kLanes, largest);
+      peaks = max(largest, peaks);
+    });
+    return max_lane(invalid ? splat(kInfinity) : peaks);
+  };
+  return row.reduce(-kInfinity, part, [](float a, float b) { return std::max(a, b); });
 }
 
 int64_t first_at_least(const Entries row, float floor) {
-  for (int64_t i = 0;; i += kLanes)
-    if (const unsigned lanes = lanes_at_least(row.logits_at(i), splat(floor))) return i + std::countr_zero(lanes);
+  int64_t first = row.count;
+  row.for_each_run(0, row.count, floor, [&](int64_t start, int64_t stop) {
+    for (int64_t i = start; i < std::min(stop, first); i += kLanes)
+      if (const unsigned lanes = lanes_at_least(row.logits_at(i), splat(floor))) first = i + std::countr_zero(lanes);
+  });
+  return first;
 }
 
-void sample_row(const Sample& op, int64_t row) {
-  Entries entries{op.logits + row * op.vocab, nullptr, op.vocab};
+void sample_row(const Sample& op, int64_t row, bool is_shared) {
+  Entries entries{op.logits + row * op.vocab, nullptr, op.vocab, nullptr, is_shared};
   const auto [given_temperature, top_p, min_p] = op.settings[row];
   const int64_t top_k = op.counters[row].top_k;
-  const float peak = peak_of(entries);
+  float* maxima = row_maxima.reserve(count_maxima(op.vocab));
+  const float peak = find_maxima(entries, maxima);
+  entries.maxima = maxima;
   if (!std::isfinite(peak)) {
     op.tokens[row] = 0;
     op.logprobs[row] = {kNaN, kNaN, kNaN};
@@ -171,7 +164,7 @@ void sample_row(const Sample& op, int64_t row) {
   const float temperature = greedy ? 1 : given_temperature;
   double raw_sum = 0;
   if (greedy || temperature != 1)
-    raw_sum = sum_over(op.vocab, [&](int64_t i) { return exp(entries.logits_at(i) - peak); });
+    raw_sum = entries.sum(kLowest, [=](const Entries& own, int64_t i) { return exp(own.logits_at(i) - peak); });
   double tempered_sum = raw_sum, kept_sum = raw_sum;
   float cutoff = kLowest;
   int64_t token;
@@ -180,14 +173,14 @@ void sample_row(const Sample& op, int64_t row) {
   } else {
     if (top_k > 0 && top_k < op.vocab) cutoff = top_k_cutoff(entries, top_k, peak);
     float* weights = row_weights.reserve(op.vocab + kLanes);
-    tempered_sum = sum_over(op.vocab, [&, temperature](int64_t i) {
-      const Floats weight = exp((entries.logits_at(i) - peak) / temperature);
+    tempered_sum = entries.sum(-kInfinity, [=](const Entries& own, int64_t i) {
+      const Floats weight = exp((own.logits_at(i) - peak) / temperature);
       store(weights + i, weight);
       return weight;
     });
     if (temperature == 1) raw_sum = tempered_sum;
     entries.weights = weights;
-    const auto weight_kept = [&] { return cutoff == kLowest ? tempered_sum : weight_from(entries, cutoff); };
+    const auto weight_kept = [&] { return cutoff == kLowest ? tempered_sum : entries.weight_from(cutoff); };
     if (top_p < 1) cutoff = find_cutoff(entries, std::max(top_p * weight_kept(), 0.5), cutoff, peak);
     if (min_p > 0) cutoff = std::clamp(peak + temperature * std::log(min_p), cutoff, peak);
     kept_sum = weight_kept();
@@ -203,7 +196,8 @@ void sample_row(const Sample& op, int64_t row) {
 }  // namespace
 
 void sample(const Sample& op) {
-  parallel_for(op.rows, [&](int64_t row) { sample_row(op, row); });
+  if (op.rows == 1) return sample_row(op, 0, /*is_shared=*/true);
+  parallel_for(op.rows, [&](int64_t row) { sample_row(op, row, /*is_shared=*/false); });
 }
 
 }  // namespace lockstep
