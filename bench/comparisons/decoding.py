@@ -30,7 +30,7 @@ def decode(contest: Contest) -> Iterator[Figure]:
     sides["memory"] = lambda _: read_bandwidth(torch.device("cpu"), contest.threads)
     results = take_turns(sides, contest.rounds)
     yield Figure("Decode, exact", SPEED, results["ours"], "llama.cpp F16", results["peer"], 1.3)
-    size = ours.call("stats")["weight_bytes"] * Shape.of(folder(contest.model)).share_read()
+    size = ours.call("stats")["packed_weight_bytes"] * Shape.of(folder(contest.model)).share_read()
     read, best = [rate * size / 1e9 for rate in results["ours"]], [max(results["memory"]) / 1e9] * contest.rounds
     yield Figure("Weights read in decoding, exact", "GB/s", read, "best read loop", best, 0.75)
 

@@ -23,7 +23,9 @@ from lockstep.engine.runtime import Runtime
 from lockstep.engine.startup import Options, Started, start
 from lockstep.engine.streams import AsyncStream, Stream
 from lockstep.engine.validation import integer, items, token_ids
+from lockstep.kernels.matrix import Matrix
 from lockstep.models.updates import plan_update
+from lockstep.models.weights import matrices_of
 
 DolaLayers = str | Sequence[int] | None
 
@@ -194,6 +196,8 @@ class Engine:
                 slot.clear()
             for transfer in transfers:
                 transfer.run()
+            for matrix in matrices_of(transfers):
+                matrix.pack()
             started.runtime.weights_version += 1
 
         self._worker.run([call_with_slots(update, started.runtime.slots)])
@@ -225,13 +229,16 @@ class Engine:
         """The resolved settings, and counts since loading."""
         started = self._open()
         runtime, scheduler = started.runtime, self._worker.scheduler
+        size = sum(buffer.nbytes for buffer in runtime.model.buffers())
+        matrices = {part.target for part in started.parts.values() if isinstance(part.target, Matrix)}
         return {
             "model": started.name,
             "compile": started.steps[0].mode,
             "backend": runtime.backend,
             "device": str(runtime.device),
             "weights": runtime.model._storage.blocks,
-            "weight_bytes": sum(buffer.nbytes for buffer in runtime.model.buffers()),
+            "weight_bytes": size,
+            "packed_weight_bytes": size - sum(matrix.spare_bytes for matrix in matrices),
             "cache_dtype": started.cache_dtype,
             "threads": started.threads,
             "rank": runtime.rank,

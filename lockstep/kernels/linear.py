@@ -41,7 +41,7 @@ def linear(
     """
     if matrix.backend == "cpu":
         return torch.ops.lockstep.cpu_linear.default(
-            x, matrix.data, matrix.scales, matrix.rows, *(norm or (None, None, 0.0)),
+            x, matrix.data, matrix.scales, matrix.codebooks, matrix.rows, *(norm or (None, None, 0.0)),
             bias, _ACTIVATION_CODES[activation], gated, softcap, residual,
         )  # fmt: skip
     if norm is not None:
@@ -67,9 +67,12 @@ def _product(x: Tensor, matrix: Matrix) -> Tensor:
 
 
 @declare(
-    "cpu_linear(Tensor x, Tensor data, Tensor? scales, int outputs, Tensor? norm_weight, Tensor? norm_bias,"
-    " float eps, Tensor? bias, int activation, bool gated, float softcap, Tensor? residual) -> Tensor"
+    "cpu_linear(Tensor x, Tensor data, Tensor? scales, Tensor? codebooks, int outputs, Tensor? norm_weight,"
+    " Tensor? norm_bias, float eps, Tensor? bias, int activation, bool gated, float softcap, Tensor? residual)"
+    " -> Tensor"
 )
-def _linear_shape(x: Tensor, data: Tensor, scales: Tensor | None, outputs: int, *options: object) -> Tensor:
+def _linear_shape(
+    x: Tensor, data: Tensor, scales: Tensor | None, codebooks: Tensor | None, outputs: int, *options: object
+) -> Tensor:
     *_, gated, _softcap, _residual = options
     return x.new_empty(x.shape[0], outputs // 2 if gated else outputs)

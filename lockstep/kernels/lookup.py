@@ -12,7 +12,7 @@ def embed(matrix: Matrix, ids: Tensor, scale: float = 1.0, residual: Tensor | No
     """`residual + scale * matrix[ids]` as float32 `[tokens, columns]`, for int64 `ids` `[tokens]`."""
     if matrix.backend == "cpu":
         return torch.ops.lockstep.cpu_embed.default(
-            ids, matrix.data, matrix.scales, matrix.rows, matrix.columns, scale, residual
+            ids, matrix.data, matrix.scales, matrix.codebooks, matrix.rows, matrix.columns, scale, residual
         )
     rows = matrix.data.index_select(0, ids)
     if matrix.scales is not None:
@@ -27,9 +27,12 @@ def select(x: Tensor, rows: Tensor, *, backend: Backend) -> Tensor:
 
 
 @declare(
-    "cpu_embed(Tensor ids, Tensor data, Tensor? scales, int rows, int columns, float scale, Tensor? residual) -> Tensor"
+    "cpu_embed(Tensor ids, Tensor data, Tensor? scales, Tensor? codebooks, int rows, int columns, float scale,"
+    " Tensor? residual) -> Tensor"
 )
-def _embed_shape(ids: Tensor, data: Tensor, scales: Tensor | None, rows: int, columns: int, *_: object) -> Tensor:
+def _embed_shape(
+    ids: Tensor, data: Tensor, scales: Tensor | None, codebooks: Tensor | None, rows: int, columns: int, *_: object
+) -> Tensor:
     return ids.new_empty(ids.shape[0], columns, dtype=torch.float32)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from lockstep.kernels.matrix import DENSE_FORMATS
+from lockstep.kernels.matrix import DENSE_FORMATS, Matrix
 from lockstep.kernels.ops import Backend
 from lockstep.kernels.quantized import BITS
 from lockstep.kernels.threads import set_torch_threads, usable_cores
@@ -21,7 +21,7 @@ from lockstep.models.parts import Part, find_parts
 from lockstep.models.placement import resolve_backend, resolve_device
 from lockstep.models.progress import track
 from lockstep.models.sharding import Shard, apply_shard, shard_config, shard_parts
-from lockstep.models.weights import CODES, Transfer, require_name
+from lockstep.models.weights import CODES, Transfer, matrices_of, require_name
 
 WEIGHTS = ("exact", *DENSE_FORMATS, *BITS)
 FORMAT_VERSION = 1  # Of quantised checkpoints.
@@ -71,6 +71,7 @@ def _fill_parts(checkpoint: Checkpoint, architecture: Architecture, parts: dict[
     with ThreadPoolExecutor(threads, initializer=set_torch_threads, initargs=(1,)) as pool:
         for _ in track(pool.map(Transfer.run, transfers), len(transfers), "Loading weights"):
             pass
+        list(pool.map(Matrix.pack, matrices_of(transfers)))
     release_freed_memory()
 
 

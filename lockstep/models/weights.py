@@ -1,6 +1,6 @@
 """Copies a checkpoint's tensors, or a trainer's, into a decoder."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 import torch
@@ -106,3 +106,8 @@ class Transfer:
             else self.tensors.read(self.name, (rows, columns))
         )
         return quantize(values, matrix.format, self.name) if matrix.format in BITS else values
+
+
+def matrices_of(transfers: Iterable[Transfer]) -> set[Matrix]:
+    """Those that `transfers` write. Several transfers can share one, so it is packed after them all."""
+    return {part.target for transfer in transfers for part in transfer.parts if isinstance(part.target, Matrix)}

@@ -35,6 +35,17 @@ def test_a_partial_update_from_a_trainers_parameter(load, tiny, name, tied):
     assert_greedy(trained, engine.generate(PROMPT, greedy()))
 
 
+def test_bf16_weights_are_packed_again_after_a_partial_update(load, tiny):
+    checkpoint, name = tiny(dtype=torch.bfloat16), "model.layers.0.mlp.gate_proj.weight"  # Half of a fused matrix.
+    engine, trained = load(checkpoint), deepcopy(checkpoint.model).float()
+    before = engine.stats()
+    assert before["packed_weight_bytes"] < 0.78 * before["weight_bytes"]
+    weight = trained.get_parameter(name)
+    engine.update_weights({name: weight.copy_(weight.flip(0))})
+    assert engine.stats()["packed_weight_bytes"] == pytest.approx(before["packed_weight_bytes"], rel=0.001)
+    assert_greedy(trained, engine.generate(PROMPT, greedy()))
+
+
 def test_constants_stored_in_older_checkpoints_are_skipped(load, tiny):
     engine, other = load(tiny("gpt2")), tiny("gpt2", seed=1).model
     engine.update_weights(other.transformer.state_dict() | {"h.0.attn.bias": torch.ones(1, 1, 128, 128).tril()})

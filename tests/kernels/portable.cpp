@@ -18,7 +18,7 @@ using std::vector;
 namespace {
 
 std::mt19937 generator(0);
-int checks = 0;
+int checks = 0, outliers = 0;
 
 int pick(std::initializer_list<int> choices) { return choices.begin()[generator() % choices.size()]; }
 float uniform(float reach) { return (int(generator() % 20001) - 10000) * reach / 10000; }
@@ -118,10 +118,13 @@ void round_to_int8(float* x, int size) {
 }
 
 void check_linear(Format format) {
-  const int rows = pick({1, 2, 3, 5, 9, 19, 35}), columns = pick({1, 7, 32, 45, 100}), gated = pick({0, 1});
+  const int rows = pick({1, 2, 3, 4, 5, 9, 19, 35}), columns = pick({1, 7, 32, 45, 104, 200}), gated = pick({0, 1});
   const int width = pick({1, 15, 16, 49, 101}), outputs = width << gated;
-  const Weights weights(outputs, columns, format);
-  const Matrix matrix{weights.data.data(), weights.scales.data(), format, outputs, columns};
+  Weights weights(outputs, columns, format);
+  vector<Codebook> codebooks(format == Format::kBFloat ? divide_up(outputs, kStrip) : 0);
+  if (pick({0, 1, 1})) pack(weights.data.data(), codebooks.data(), codebooks.size(), columns);
+  for (const Codebook& codebook : codebooks) outliers += codebook.outliers;
+  const Matrix matrix{weights.data.data(), weights.scales.data(), codebooks.data(), format, outputs, columns};
   const auto x = uniforms(rows * columns, 2), gain = uniforms(columns, 1), shift = uniforms(columns, 1);
   const auto bias = uniforms(outputs, 1), residual = uniforms(rows * width, 1);
   const Norm norm{pick({0, 1}) ? gain.data() : nullptr, pick({0, 1}) ? shift.data() : nullptr, 0.01};
@@ -212,7 +215,7 @@ double noise(uint64_t seed, uint32_t position, uint32_t token) {
 }
 
 void check_sample() {
-  const int vocab = pick({1, 3, 17, 100, 1501});
+  const int vocab = pick({1, 3, 17, 100, 1501, 20011});
   const auto logits = uniforms(vocab, 6);
   const Settings settings{pick({0, 7, 10, 20}) / 10.f, pick({5, 9, 10}) / 10.f, pick({0, 0, 1}) / 10.f};
   const Counters counters{pick({0, 1, 10}), int64_t(generator() * 0x9E3779B97F4A7C15ull), pick({0, 5, 70000})};
@@ -255,5 +258,6 @@ int main() {
     check_sample();
     if (round % 4 == 0) check_attention(Format(round % 3), round % 20 ? pick({1, 17, 40}) : 290);
   }
+  expect(outliers > 0, "some packed strip had outliers");
   std::printf("%d checks passed\n", checks);
 }

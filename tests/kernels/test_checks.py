@@ -11,8 +11,10 @@ def good_call(case):
     """An op and arguments that it accepts, with every optional tensor given."""
     torch.manual_seed(0)
     random, ids = torch.randn, torch.tensor([0, 2, 1])
-    dense = {"data": random(1, 40, 48, 1), "scales": None}
-    int8 = {"data": torch.randint(256, (2, 16, 16, 4), dtype=torch.uint8), "scales": random(2, 2, 16, 1).half()}
+    dense = {"data": random(1, 40, 48, 1), "scales": None, "codebooks": None}
+    int8 = dense | {"data": torch.randint(256, (2, 16, 16, 4)).byte(), "scales": random(2, 2, 16, 1).half()}
+    packed = {"data": random(1, 40, 48, 1).bfloat16(), "codebooks": torch.zeros(1, 6, dtype=torch.int32)}
+    assert ops.cpu_pack(**packed, packed=True) > 0
     linear = {
         "x": random(3, 40), "outputs": 20, "norm_weight": random(40), "norm_bias": random(40), "eps": 0.1,
         "bias": random(20), "activation": 4, "gated": True, "softcap": 0.0, "residual": random(3, 10),
@@ -21,7 +23,10 @@ def good_call(case):
     arguments = {
         "linear": linear | dense,
         "linear int8": linear | int8,
+        "linear packed": linear | dense | packed,
         "embed": embed | dense,
+        "embed packed": embed | dense | packed,
+        "pack": packed | {"packed": True},
         "embed int8": embed | int8,
         "norm": {"x": random(3, 9), "weight": random(9), "bias": random(9), "eps": 0.1, "residual": random(3, 9)},
         "select": {"x": random(3, 9), "rows": ids},
@@ -40,8 +45,9 @@ def good_call(case):
     return getattr(ops, f"cpu_{case.split()[0]}"), arguments[case]
 
 
-CASES = ["linear", "linear int8", "embed", "embed int8", "norm", "select", "rotation", "sample", "attention"]
-IN_PLACE = {"data", "scales", "keys", "values"}
+CASES = [f"{op}{format}" for op in ("linear", "embed") for format in ("", " int8", " packed")]
+CASES += ["pack", "norm", "select", "rotation", "sample", "attention"]
+IN_PLACE = {"data", "scales", "codebooks", "keys", "values"}
 
 
 def tensors_in(arguments):
@@ -49,7 +55,7 @@ def tensors_in(arguments):
 
 
 def assert_refused(op, arguments, change, error=ValueError):
-    before = [(tensor, tensor.clone()) for _, tensor in tensors_in(arguments)]
+    before = [(tensor.view(torch.uint8), tensor.view(torch.uint8).clone()) for _, tensor in tensors_in(arguments)]
     with pytest.raises(error):
         op(**arguments | change)
         pytest.fail(f"accepted {change}")
@@ -61,7 +67,7 @@ def test_wrong_types_and_ranks(case):
     op, arguments = good_call(case)
     op(**arguments)
     for name, tensor in tensors_in(arguments):
-        for dtype in (torch.float64, torch.int32, torch.int8):
+        for dtype in {torch.float64, torch.int32, torch.int8} - {tensor.dtype}:
             assert_refused(op, arguments, {name: tensor.to(dtype)}, TypeError)
         for reshaped in (tensor[None], tensor[0], tensor.flatten()[0]):
             assert_refused(op, arguments, {name: reshaped})
@@ -80,7 +86,8 @@ def test_any_tensor_that_is_one_short_in_any_dimension(case):
     op, arguments = good_call(case)
     for name, tensor in tensors_in(arguments):
         for dim, size in enumerate(tensor.shape):
-            assert_refused(op, arguments, {name: tensor.narrow(dim, 0, size - 1).contiguous()})
+            if (case, name, dim) != ("pack", "data", 1):  # Nothing else gives it the number of columns.
+                assert_refused(op, arguments, {name: tensor.narrow(dim, 0, size - 1).contiguous()})
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -122,6 +129,12 @@ def test_indices_and_sizes_out_of_range(case):
     op, arguments = good_call(case)
     for change in OUT_OF_RANGE[case]:
         assert_refused(op, arguments, change)
+
+
+@pytest.mark.parametrize("case", ["linear packed", "embed packed", "pack"])
+def test_packed_weights_at_an_odd_address(case):
+    op, arguments = good_call(case)
+    assert_refused(op, arguments, {"data": torch.zeros(40 * 48 + 1).bfloat16()[1:].view(1, 40, 48, 1)})
 
 
 @pytest.mark.parametrize("count", [0, -1, 1025])

@@ -17,7 +17,7 @@ from lockstep.kernels.quantized import BITS, Quantized
 pytestmark = pytest.mark.usefixtures("kernels")
 
 FORMATS = [*DENSE_FORMATS, *BITS]
-SIZES = [1, 2, 7, 15, 16, 17, 31, 32, 33, 47, 48, 49, 64, 65, 95, 97, 130, 200]
+SIZES = [1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 47, 48, 49, 64, 65, 72, 95, 97, 130, 200]
 ACTIVATIONS = {
     "none": lambda x: x,
     "gelu": lambda x: x / 2 * (1 + torch.erf(x / math.sqrt(2))),
@@ -54,6 +54,7 @@ def matrix_of(stored, shape, format, backend):
     for buffer in matrix.buffers():  # The rest of the last panel must not reach any result.
         buffer.fill_(torch.nan if buffer.is_floating_point() else 255)
     matrix.write(range(shape[0]), stored)
+    matrix.pack()
     return matrix
 
 

@@ -33,7 +33,7 @@ def measure(plan: Plan, weights: str, mode: str, caches: str | None) -> list[dic
             gaps = [gap for times in rounds for gap in times[1:]]
             rows.append({
                 "weights": weights, "compile": mode, "batch": batch, "context": context, "backend": stats["backend"],
-                "weight_bytes": stats["weight_bytes"],
+                "weight_bytes": stats["weight_bytes"], "packed_weight_bytes": stats["packed_weight_bytes"],
                 "first_token_ms": 1e3 * median(times[0] for times in rounds),
                 "inter_token_p50_ms": 1e3 * float(np.percentile(gaps, 50)),
                 "inter_token_p99_ms": 1e3 * float(np.percentile(gaps, 99)),

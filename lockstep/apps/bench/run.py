@@ -45,7 +45,7 @@ def run(plan: Plan, announce: Callable[[str], object]) -> dict[str, Any]:
     announce("measuring the memory's read bandwidth")
     bandwidth, share_read = read_bandwidth(device, threads), shape.share_read()
     for row in rows:
-        read = row["weight_bytes"] * share_read * row["tokens_per_second"] / row["batch"]
+        read = row["packed_weight_bytes"] * share_read * row["tokens_per_second"] / row["batch"]
         row |= {"gigabytes_per_second": read / 1e9, "bandwidth_share": read / bandwidth}
     if plan.sampler:
         announce("timing the samplers")

@@ -67,16 +67,24 @@ inline void check_size(int64_t size, const char* name) {
   TORCH_CHECK_VALUE(size > 0 && size <= INT32_MAX, name, " must be from 1 to 2^31 - 1, not ", size);
 }
 
-inline Matrix checked_matrix(const Tensor& data, const OptionalTensor& scales, int64_t rows, int64_t columns) {
+inline Codebook* checked_codebooks(const Tensor& codebooks, const Tensor& data) {
+  check_shape(data, "packed weights", at::kBFloat16, {kAny, kAny, kStrip, 1});
+  TORCH_CHECK_VALUE(reinterpret_cast<uintptr_t>(data.data_ptr()) % 4 == 0, "packed weights must be aligned to 4 bytes");
+  return static_cast<Codebook*>(in_place(codebooks, "codebooks", at::kInt, {data.size(0), sizeof(Codebook) / 4}));
+}
+
+inline Matrix checked_matrix(const Tensor& data, const OptionalTensor& scales, const OptionalTensor& codebooks,
+                             int64_t rows, int64_t columns) {
   check_size(rows, "the number of weight rows");
   check_size(columns, "the number of weight columns");
   const int64_t panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
+  const Codebook* books = codebooks ? checked_codebooks(*codebooks, data) : nullptr;
   if (!scales)
     return {in_place(data, "weights", data.scalar_type(), {divide_up(rows, kStrip), columns, kStrip, 1}), nullptr,
-            dense_format(data, "weights"), rows, columns};
+            books, dense_format(data, "weights"), rows, columns};
   const int bits = data.dim() == 4 && data.size(1) == groups * 4 ? 4 : 8;
   return {in_place(data, "weights", at::kByte, {panels, groups * bits, kPanel, 4}),
-          in_place(*scales, "scales", at::kHalf, {panels, groups, kPanel, 1}),
+          in_place(*scales, "scales", at::kHalf, {panels, groups, kPanel, 1}), nullptr,
           bits == 4 ? Format::kInt4 : Format::kInt8, rows, columns};
 }
 

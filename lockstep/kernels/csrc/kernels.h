@@ -15,9 +15,16 @@ constexpr int64_t divide_up(int64_t size, int64_t part) { return (size + part - 
 enum class Format { kFloat, kBFloat, kHalf, kInt8, kInt4 };
 enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };
 
+// How one strip of bfloat16 weights is packed: see packing.h. All zeros says that it is not.
+struct Codebook {
+  uint8_t highs[16];
+  uint32_t outliers, is_used;
+};
+
 struct Matrix {
   const void* data;
   const void* scales;
+  const Codebook* codebooks;  // Null, or one for each strip.
   Format format;
   int64_t rows, columns;
 };
@@ -96,6 +103,9 @@ void attention(const Attention& op);
 void sample(const Sample& op);
 void normalize(const float* x, int64_t rows, int64_t size, const Norm& norm, const float* residual, float* out);
 void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out);
+void pack(void* data, Codebook* codebooks, int64_t strips, int64_t columns);
+void unpack(void* data, Codebook* codebooks, int64_t strips, int64_t columns);
+int64_t spare_bytes(const Codebook* codebooks, int64_t strips, int64_t columns);
 void rotation(int64_t position, const float* frequencies, int64_t count, float scale, float* out);
 
 }  // namespace lockstep

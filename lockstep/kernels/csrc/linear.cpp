@@ -3,6 +3,7 @@
 
 #include <iterator>
 
+#include "packed_product.h"
 #include "products.h"
 #include "scratch.h"
 #include "team.h"
@@ -50,16 +51,34 @@ void expect_next_matrix(const void* data, int64_t bytes) {
 }
 
 template <class Product>
+void multiply_in_tiles(const Linear& op, const Product& product, int64_t strip) {
+  alignas(64) float sums[Product::kMostRows][kSumsStride];
+  for (auto& row : sums) std::fill(row + kStrip, row + kSumsStride, 0.f);
+  for (int64_t first = 0; first < op.rows; first += Product::kMostRows) {
+    const int64_t rows = std::min<int64_t>(Product::kMostRows, op.rows - first);
+    with_rows<Product::kMostRows>(rows, [&](auto count) { product.template tile<count>(strip, first, sums[0]); });
+    finish(op, strip, first, rows, sums[0]);
+  }
+}
+
+thread_local Scratch<float> strip_sums;
+
+void multiply_packed(const Linear& op, const float* x, int64_t strip) {
+  float* sums = strip_sums.reserve(op.rows * kSumsStride);
+  std::fill_n(sums, op.rows * kSumsStride, 0.f);
+  PackedProduct(op.matrix, strip, x, op.rows, sums).run();
+  finish(op, strip, 0, op.rows, sums);
+}
+
+template <class Product>
 void multiply(const Linear& op, const Product& product) {
-  expect_next_matrix(op.matrix.data, product.strip_bytes() * divide_up(op.matrix.rows, kStrip));
-  parallel_for(divide_up(op.matrix.rows, kStrip), [&op, product](int64_t strip) {
-    alignas(64) float sums[Product::kMostRows][kSumsStride];
-    for (auto& row : sums) std::fill(row + kStrip, row + kSumsStride, 0.f);
-    for (int64_t first = 0; first < op.rows; first += Product::kMostRows) {
-      const int64_t rows = std::min<int64_t>(Product::kMostRows, op.rows - first);
-      with_rows<Product::kMostRows>(rows, [&](auto count) { product.template tile<count>(strip, first, sums[0]); });
-      finish(op, strip, first, rows, sums[0]);
+  const int64_t strips = divide_up(op.matrix.rows, kStrip);
+  expect_next_matrix(op.matrix.data, product.strip_bytes() * strips);
+  parallel_for(strips, [&op, product](int64_t strip) {
+    if constexpr (std::is_same_v<Product, DenseProduct<BFloat>>) {
+      if (is_packed(op.matrix, strip)) return multiply_packed(op, product.x, strip);
     }
+    multiply_in_tiles(op, product, strip);
   });
 }
 
@@ -71,7 +90,6 @@ void for_each_row(int64_t rows, const Body& body) {
 }
 
 thread_local Scratch<float> normalized_rows;
-thread_local Scratch<Group> rounded_rows;
 
 template <class Number>
 void dense(const Linear& op) {
@@ -87,7 +105,8 @@ void dense(const Linear& op) {
 template <int Bits>
 void quantized(const Linear& op) {
   const int64_t size = op.matrix.columns, groups = divide_up(size, kGroup);
-  Group* rounded = rounded_rows.reserve(op.rows * groups);
+  thread_local Scratch<Group<Bits>> rounded_rows;
+  Group<Bits>* rounded = rounded_rows.reserve(op.rows * groups);
   for_each_row(op.rows, [&](int64_t row) {
     const float* x = op.x + row * size;
     if (op.norm.weight) {

@@ -1,9 +1,9 @@
 // What a token brings to the first layer: its embedding and its rotation.
 
 #include <cmath>
+#include <vector>
 
-#include "kernels.h"
-#include "vector.h"
+#include "packing.h"
 
 namespace lockstep {
 namespace {
@@ -31,8 +31,10 @@ float value_at(const Matrix& matrix, int64_t row, int64_t column) {
 }  // namespace
 
 void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out) {
+  std::vector<BFloat> unpacked(is_packed(matrix, row / kStrip) ? matrix.columns : 0);
+  if (!unpacked.empty()) PackedStrip(matrix, row / kStrip).unpack_output(row % kStrip, unpacked.data(), 1);
   for (int64_t column = 0; column < matrix.columns; ++column) {
-    const float value = value_at(matrix, row, column) * scale;
+    const float value = (unpacked.empty() ? value_at(matrix, row, column) : widen(unpacked[column])) * scale;
     out[column] = residual ? residual[column] + value : value;
   }
 }

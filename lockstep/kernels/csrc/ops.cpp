@@ -28,13 +28,13 @@ void ready_team() {
 Tensor empty(at::IntArrayRef shape, at::ScalarType type = at::kFloat) { return at::detail::empty_cpu(shape, type); }
 float* floats(const Tensor& tensor) { return static_cast<float*>(tensor.data_ptr()); }
 
-Tensor linear_op(const Tensor& x, const Tensor& data, const OptionalTensor& scales, int64_t outputs,
-                 const OptionalTensor& norm_weight, const OptionalTensor& norm_bias, double eps,
+Tensor linear_op(const Tensor& x, const Tensor& data, const OptionalTensor& scales, const OptionalTensor& codebooks,
+                 int64_t outputs, const OptionalTensor& norm_weight, const OptionalTensor& norm_bias, double eps,
                  const OptionalTensor& bias, int64_t activation, bool gated, double softcap,
                  const OptionalTensor& residual) {
   const Input<float> input(x, "x", {kAny, kAny});
   const int64_t rows = x.size(0), columns = x.size(1), width = gated ? outputs / 2 : outputs;
-  const Matrix matrix = checked_matrix(data, scales, outputs, columns);
+  const Matrix matrix = checked_matrix(data, scales, codebooks, outputs, columns);
   TORCH_CHECK_VALUE(!gated || outputs % 2 == 0, "a gated matrix needs an even number of rows, not ", outputs);
   check_index(activation, int(Activation::kSilu) + 1, "activation");
   TORCH_CHECK_VALUE(norm_weight || !norm_bias, "norm_bias needs norm_weight");
@@ -45,6 +45,16 @@ Tensor linear_op(const Tensor& x, const Tensor& data, const OptionalTensor& scal
   linear({input, rows, matrix, {gain, shift, float(eps)}, offsets, Activation(activation), gated, float(softcap), skip,
           floats(out)});
   return out;
+}
+
+// Packs or unpacks, and returns how many bytes of `data` are then empty.
+int64_t pack_op(const Tensor& data, const Tensor& codebooks, bool packed) {
+  Codebook* books = checked_codebooks(codebooks, data);
+  check_size(data.size(1), "the number of weight columns");
+  void* weights = in_place(data, "weights", at::kBFloat16, data.sizes());
+  ready_team();
+  (packed ? pack : unpack)(weights, books, data.size(0), data.size(1));
+  return spare_bytes(books, data.size(0), data.size(1));
 }
 
 Tensor norm_op(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, double eps,
@@ -58,10 +68,10 @@ Tensor norm_op(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   return out;
 }
 
-Tensor embed_op(const Tensor& ids, const Tensor& data, const OptionalTensor& scales, int64_t rows, int64_t columns,
-                double scale, const OptionalTensor& residual) {
+Tensor embed_op(const Tensor& ids, const Tensor& data, const OptionalTensor& scales, const OptionalTensor& codebooks,
+                int64_t rows, int64_t columns, double scale, const OptionalTensor& residual) {
   const Input<int64_t> indices(ids, "ids", {kAny});
-  const Matrix matrix = checked_matrix(data, scales, rows, columns);
+  const Matrix matrix = checked_matrix(data, scales, codebooks, rows, columns);
   const Input<float> skip(residual, "residual", {ids.size(0), columns});
   const Tensor out = empty({ids.size(0), columns});
   for (int64_t i = 0; i < ids.size(0); ++i) {
@@ -174,6 +184,7 @@ std::tuple<Tensor, Tensor, Tensor> sample_op(const Tensor& logits, const Tensor&
 
 TORCH_LIBRARY_IMPL(lockstep, CPU, library) {
   library.impl("cpu_linear", linear_op);
+  library.impl("cpu_pack", pack_op);
   library.impl("cpu_norm", norm_op);
   library.impl("cpu_embed", embed_op);
   library.impl("cpu_select", select_op);
@@ -191,20 +202,20 @@ TORCH_LIBRARY_FRAGMENT(lockstep, library) {
 
 // An AOTInductor package calls these directly, without the dispatcher.
 
-LOCKSTEP_SHIM(cpu_linear)(Handle x, Handle data, Handle* scales, int64_t outputs, Handle* norm_weight,
-                          Handle* norm_bias, double eps, Handle* bias, int64_t activation, int32_t gated,
-                          double softcap, Handle* residual, Handle* out) {
-  return give(out, call(linear_op, x, data, scales, outputs, norm_weight, norm_bias, eps, bias, activation, gated,
-                        softcap, residual));
+LOCKSTEP_SHIM(cpu_linear)(Handle x, Handle data, Handle* scales, Handle* codebooks, int64_t outputs,
+                          Handle* norm_weight, Handle* norm_bias, double eps, Handle* bias, int64_t activation,
+                          int32_t gated, double softcap, Handle* residual, Handle* out) {
+  return give(out, call(linear_op, x, data, scales, codebooks, outputs, norm_weight, norm_bias, eps, bias, activation,
+                        gated, softcap, residual));
 }
 
 LOCKSTEP_SHIM(cpu_norm)(Handle x, Handle weight, Handle* bias, double eps, Handle* residual, Handle* out) {
   return give(out, call(norm_op, x, weight, bias, eps, residual));
 }
 
-LOCKSTEP_SHIM(cpu_embed)(Handle ids, Handle data, Handle* scales, int64_t rows, int64_t columns, double scale,
-                         Handle* residual, Handle* out) {
-  return give(out, call(embed_op, ids, data, scales, rows, columns, scale, residual));
+LOCKSTEP_SHIM(cpu_embed)(Handle ids, Handle data, Handle* scales, Handle* codebooks, int64_t rows, int64_t columns,
+                         double scale, Handle* residual, Handle* out) {
+  return give(out, call(embed_op, ids, data, scales, codebooks, rows, columns, scale, residual));
 }
 
 LOCKSTEP_SHIM(cpu_select)(Handle x, Handle rows, Handle* out) { return give(out, call(select_op, x, rows)); }

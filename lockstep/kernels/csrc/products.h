@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "functions.h"
+#include "groups.h"
 #include "tile.h"
 
 namespace lockstep {
@@ -12,7 +12,8 @@ constexpr int kStripVectors = kStrip / kLanes, kPanelVectors = kPanel / kLanes;
 constexpr int kSumsStride = 64;  // Of the rows that a product writes: a whole number of vector pairs, for gating.
 
 // A single row is bound by memory. It reads fastest as one unbroken stream, prefetched this far ahead.
-constexpr int64_t kStreamAhead = 6144;
+// The distances were the best on a Zen 5, with AVX-512, and on a Zen 3, with AVX2.
+constexpr int64_t kStreamAhead = kLanes == 16 ? 6144 : 1536;
 
 template <class Number>
 struct DenseProduct {
@@ -32,51 +33,18 @@ struct DenseProduct {
             static_cast<const Number*>(matrix.data) + strip * matrix.columns * kStrip + (first + vector) * kLanes;
       Floats sums[Rows][kVectors] = {};
       accumulate(sums, x + first_row * matrix.columns, matrix.columns, columns, kStrip, matrix.columns,
-                 {columns[0], kStreamAhead, kStrip * sizeof(Number)});
+                 Ahead{columns[0], kStreamAhead, kStrip * sizeof(Number)});
       store_tile(sums, out + first * kLanes, kSumsStride);
     }
   }
 };
-
-// 32 activations rounded to int8.
-struct Group {
-  uint32_t words[kGroup / 4];
-  float scale;
-  int32_t correction;  // Cancels the offset of the weights' codes.
-};
-
-// Finding all the scales first keeps the two chains of lane reductions short enough to overlap.
-template <int Bits>
-void round_row(const float* x, int64_t size, Group* groups) {
-  const auto vector_at = [&](int64_t i) { return i < size ? load_some(x + i, size - i) : Floats{}; };
-  for (int64_t start = 0; start < size; start += kGroup) {
-    Floats largest{};
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kGroup; i += kLanes) largest = max(largest, abs(vector_at(start + i)));
-    groups[start / kGroup].scale = max_lane(largest) / 127;
-  }
-  for (int64_t start = 0; start < size; start += kGroup) {
-    Group& group = groups[start / kGroup];
-    const float divisor = std::max(group.scale, 1e-30f);
-    Floats total{};
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kGroup; i += kLanes) {
-      const Floats rounded = vector_at(start + i) / divisor + kRounder;
-      store_bytes(group.words + i / 4, Ints(rounded));
-      total += rounded - kRounder;
-    }
-    const float sum = sum_lanes(total);
-    if (std::isnan(sum)) group.scale = sum;  // Integers cannot carry a NaN, so the scale does.
-    group.correction = kKeepsOffset<Bits> && !std::isnan(sum) ? int32_t(sum) * -(1 << (Bits - 1)) : 0;
-  }
-}
 
 // Sums within a group are exact integers; groups are added in float32 from first to last.
 template <int Bits>
 struct QuantizedProduct {
   static constexpr int kMostRows = kRegisters == 32 ? 4 : 3;
   const Matrix& matrix;
-  const Group* x;
+  const Group<Bits>* x;
   int64_t groups;
 
   int64_t strip_bytes() const { return groups * Bits * kStrip * sizeof(uint32_t); }  // A group has `Bits` words.
@@ -112,13 +80,14 @@ struct QuantizedProduct {
   }
 
   template <bool Prefetches, int Rows, int Vectors>
-  LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* rows, const uint32_t* const* codes,
-                                 const Half* const* scales, int64_t group, int64_t ahead) const {
+  LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group<Bits>* rows,
+                                 const uint32_t* const* codes, const Half* const* scales, int64_t group,
+                                 int64_t ahead) const {
     Ints dots[Rows][Vectors];
     LOCKSTEP_UNROLL
     for (int row = 0; row < Rows; ++row) {
       LOCKSTEP_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) dots[row][vector] = rows[row * groups].correction + Ints{};
+      for (int vector = 0; vector < Vectors; ++vector) dots[row][vector] = rows[row * groups].begin_dots();
     }
     LOCKSTEP_UNROLL
     for (int word = 0; word < kGroup / 4; ++word) {
@@ -134,7 +103,7 @@ struct QuantizedProduct {
       for (int row = 0; row < Rows; ++row) {
         LOCKSTEP_UNROLL
         for (int vector = 0; vector < Vectors; ++vector)
-          dots[row][vector] = dot_bytes<Bits>(dots[row][vector], weights[vector], rows[row * groups].words[word]);
+          dots[row][vector] = rows[row * groups].add_word(dots[row][vector], weights[vector], word);
       }
     }
     LOCKSTEP_UNROLL
@@ -142,8 +111,10 @@ struct QuantizedProduct {
       const Floats scale = load(scales[vector] + group * kPanel);
       if (Prefetches) prefetch(scales[vector] + group * kPanel, kStrip * groups * sizeof(Half));
       LOCKSTEP_UNROLL
-      for (int row = 0; row < Rows; ++row)
-        sums[row][vector] = fma(to_floats(dots[row][vector]), scale * rows[row * groups].scale, sums[row][vector]);
+      for (int row = 0; row < Rows; ++row) {
+        const Group<Bits>& x = rows[row * groups];
+        sums[row][vector] = fma(to_floats(x.end_dots(dots[row][vector])), scale * x.scale, sums[row][vector]);
+      }
     }
   }
 };

@@ -4,6 +4,7 @@
 // tile's shape nor on the rows that share it, and that is what makes a batched result equal a lone one.
 #pragma once
 
+#include <optional>
 #include <type_traits>
 
 #include "kernels.h"
@@ -24,14 +25,15 @@ struct Ahead {
 // sums[row][vector] += x[row][k] * (the vector at columns[vector] + k * step), for k below `depth`.
 template <int Rows, int Vectors, class Number>
 LOCKSTEP_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const float* x, int64_t x_stride,
-                                const Number* const* columns, int64_t step, int64_t depth, Ahead ahead) {
+                                const Number* const* columns, int64_t step, int64_t depth,
+                                std::optional<Ahead> ahead = {}) {
   for (int64_t k = 0; k < depth; ++k) {
     Floats weights[Vectors];
     LOCKSTEP_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) weights[vector] = load(columns[vector] + k * step);
+    for (int vector = 0; vector < Vectors; ++vector) weights[vector] = in_register(load(columns[vector] + k * step));
     LOCKSTEP_UNROLL
     for (int line = 0; line < Vectors * kLanes * int(sizeof(Number)); line += 64)
-      prefetch(ahead.start, ahead.offset + k * ahead.step + line);
+      if (ahead) prefetch(ahead->start, ahead->offset + k * ahead->step + line);
     LOCKSTEP_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Floats factor = splat(x[row * x_stride + k]);
@@ -39,6 +41,15 @@ LOCKSTEP_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const float* x, i
       for (int vector = 0; vector < Vectors; ++vector)
         sums[row][vector] = fma(factor, weights[vector], sums[row][vector]);
     }
+  }
+}
+
+template <int Rows, int Vectors>
+LOCKSTEP_INLINE void load_tile(Floats (&sums)[Rows][Vectors], const float* source, int64_t stride) {
+  LOCKSTEP_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    LOCKSTEP_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) sums[row][vector] = load(source + row * stride + vector * kLanes);
   }
 }
 

@@ -4,6 +4,7 @@
 // here works lane by lane, which makes a value's bits independent of its neighbours.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -40,6 +41,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 struct Half { uint16_t bits; };
@@ -54,6 +56,16 @@ LOCKSTEP_INLINE Value read(const void* source) {
 
 template <class Value>
 LOCKSTEP_INLINE void write(void* target, Value value) { std::memcpy(target, &value, sizeof value); }
+
+// Makes the compiler hold `x` in a register here. Otherwise it may load it again for every use, or regroup a chain
+// of integer additions until it runs out of registers.
+template <class Vector>
+LOCKSTEP_INLINE Vector in_register(Vector x) {
+#if defined(LOCKSTEP_AVX512) || defined(LOCKSTEP_AVX2)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
 
 LOCKSTEP_INLINE Floats splat(float x) { return x - Floats{}; }
 LOCKSTEP_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -148,6 +160,7 @@ LOCKSTEP_INLINE Words load_shorts(const void* source) {
 #endif
 }
 
+LOCKSTEP_INLINE float widen(BFloat x) { return std::bit_cast<float>(uint32_t(x.bits) << 16); }
 LOCKSTEP_INLINE Floats load(const BFloat* source) { return Floats(load_shorts(source) << 16); }
 
 LOCKSTEP_INLINE Floats load(const Half* source) {
@@ -223,52 +236,45 @@ LOCKSTEP_INLINE void store_bytes(void* target, Ints x) {
   const Ints gathered = Ints(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0C080400)));
   write(target, uint32_t(gathered[0]) | uint64_t(uint32_t(gathered[4])) << 32);
 #else
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  write(target, __builtin_convertvector(x, Bytes));
+  using LowBytes = int8_t __attribute__((vector_size(kLanes)));
+  write(target, __builtin_convertvector(x, LowBytes));
 #endif
 }
 
-// Adds to each lane the dot product of its four weight codes with four signed activations, exactly.
-// Codes carry an offset of 2^(Bits - 1). Where `kKeepsOffset`, the caller has to take that out of the sum.
-#if (defined(LOCKSTEP_AVX512) && defined(__AVX512VNNI__)) || (defined(LOCKSTEP_AVX2) && defined(__AVXVNNI__))
-#define LOCKSTEP_VNNI
-template <int Bits> constexpr bool kKeepsOffset = true;
-#else
-template <int Bits> constexpr bool kKeepsOffset = Bits < 8;
-#endif
+// 16 bytes, repeated over a vector.
+LOCKSTEP_INLINE Words load_table(const uint8_t* table) {
+  Words words;
+  for (int lane = 0; lane < kLanes; ++lane) words[lane] = read<uint32_t>(table + lane % 4 * 4);
+  return words;
+}
 
-template <int Bits>
-LOCKSTEP_INLINE Ints dot_bytes(Ints sums, Words codes, uint32_t activations) {
-  const Words x = activations + Words{};
-  if constexpr (!kKeepsOffset<Bits>) codes ^= 0x80808080;
-#if defined(LOCKSTEP_VNNI) && defined(LOCKSTEP_AVX512)
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
-#elif defined(LOCKSTEP_VNNI)
-  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(x)));
-#elif defined(LOCKSTEP_AVX512)
-  // The multiply takes one unsigned side and saturates at 16 bits, so int8 hands its sign to the activation.
-  __m512i left = __m512i(codes), right = __m512i(x);
-  if constexpr (Bits == 8) {
-    right = _mm512_mask_sub_epi8(right, _mm512_movepi8_mask(left), __m512i{}, right);
-    left = _mm512_abs_epi8(left);
-  }
-  return sums + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(left, right), _mm512_set1_epi16(1)));
+// Replaces each byte of `indices`, from 0 to 15, with that byte of `table`.
+LOCKSTEP_INLINE Words look_up_bytes(Words table, Words indices) {
+#if defined(LOCKSTEP_AVX512)
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 #elif defined(LOCKSTEP_AVX2)
-  __m256i left = __m256i(codes), right = __m256i(x);
-  if constexpr (Bits == 8) {
-    right = _mm256_sign_epi8(right, left);
-    left = _mm256_abs_epi8(left);
-  }
-  return sums + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(left, right), _mm256_set1_epi16(1)));
-#elif defined(LOCKSTEP_NEON) && defined(__ARM_FEATURE_DOTPROD)
-  return vdotq_s32(sums, int8x16_t(codes), int8x16_t(x));
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 #elif defined(LOCKSTEP_NEON)
-  const int8x16_t left = int8x16_t(codes), right = int8x16_t(x);
-  const int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right)), high = vmull_high_s8(left, right);
-  return sums + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 #else
-  for (int shift = 0; shift < 32; shift += 8) sums += (Ints(codes << shift) >> 24) * (Ints(x << shift) >> 24);
-  return sums;
+  Bytes bytes;
+  for (int i = 0; i < 16; ++i) bytes[i] = Bytes(table)[Bytes(indices)[i]];
+  return Words(bytes);
+#endif
+}
+
+// Within each 16 bytes, takes the first or the second eight of `low` and of `high`, in turns.
+LOCKSTEP_INLINE Words zip_bytes(Words low, Words high, bool second) {
+#if defined(LOCKSTEP_AVX512)
+  return Words(second ? _mm512_unpackhi_epi8(__m512i(low), __m512i(high))
+                      : _mm512_unpacklo_epi8(__m512i(low), __m512i(high)));
+#elif defined(LOCKSTEP_AVX2)
+  return Words(second ? _mm256_unpackhi_epi8(__m256i(low), __m256i(high))
+                      : _mm256_unpacklo_epi8(__m256i(low), __m256i(high)));
+#else
+  const Bytes a = Bytes(low), b = Bytes(high);
+  return Words(second ? __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31)
+                      : __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
 #endif
 }
 
