@@ -26,6 +26,7 @@ from lockstep.models.config import Architecture
 from lockstep.models.decoder import TransformerDecoder
 from lockstep.models.errors import check_choice
 from lockstep.models.loading import WEIGHTS, architecture_of, choose_storage, load_decoder
+from lockstep.models.memory import release_freed_memory
 from lockstep.models.parts import Part
 from lockstep.models.placement import resolve_backend, resolve_device
 from lockstep.models.progress import showing_progress
@@ -108,12 +109,12 @@ def _start(
 ) -> Started:
     threads, shard = options.threads or cores, Shard(ranks.rank, ranks.size) if ranks else None
     checkpoint = Checkpoint.open(name)
-    architecture, tokenizer = architecture_of(checkpoint), load_tokenizer(checkpoint)
+    architecture = architecture_of(checkpoint)
     config = architecture.config
     capacity = options.max_seq_len or min(DEFAULT_SEQ_LEN, config.max_positions)
     if capacity > config.max_positions:
         raise ValueError(f"max_seq_len is {capacity}, but this model has only {config.max_positions} positions")
-    draft = _open_draft(options.draft, architecture, tokenizer)
+    draft = _open_draft(options.draft, architecture)
     backend = resolve_backend(options.backend, device, options.cache_dir)
 
     def load(
@@ -124,6 +125,10 @@ def _start(
 
     model, parts = load(checkpoint, architecture, options.weights, shard)
     draft_model = draft and load(*draft, options.draft_weights or options.weights)[0]
+    # After the weights: parsing raises glibc's thresholds, and each loading thread would then keep megabytes for good.
+    tokenizer = load_tokenizer(checkpoint)
+    if draft and tokenizer:
+        _check_draft_tokens(draft[0], tokenizer, config.vocab_size)
     runtime = Runtime(
         model, tokenizer, special_ids(checkpoint, tokenizer), device, capacity, options.max_batch,
         options.prefill_chunk, speculates=options.draft is not None,
@@ -157,6 +162,7 @@ def _start(
 
     cache_dtype = _cache_dtype(options.cache_dtype, model, device)
     worker = RankWorker(make_scheduler, ranks) if ranks else Worker(make_scheduler)
+    release_freed_memory()
     return Started(checkpoint.name, runtime, worker, steps, architecture, parts, threads, cache_dtype)
 
 
@@ -168,22 +174,20 @@ def _cache_dtype(choice: str, model: TransformerDecoder, device: torch.device) -
     return "fp16" if weights in BITS else weights if device.type == "cuda" else "fp32"
 
 
-def _open_draft(
-    name: str | os.PathLike[str] | None, target: Architecture, tokenizer: Tokenizer | None
-) -> tuple[Checkpoint, Architecture] | None:
+def _open_draft(name: str | os.PathLike[str] | None, target: Architecture) -> tuple[Checkpoint, Architecture] | None:
     if name is None or name == "ngram":
         return None
     checkpoint = Checkpoint.open(name)
-    architecture, own = architecture_of(checkpoint), load_tokenizer(checkpoint)
+    architecture = architecture_of(checkpoint)
     sizes = architecture.config.vocab_size, target.config.vocab_size
     if sizes[0] != sizes[1]:
         raise ValueError("the draft model has a vocabulary of {} tokens, but the model has {}".format(*sizes))
-    if (
-        own
-        and tokenizer
-        and any(own.token_bytes(token) != tokenizer.token_bytes(token) for token in range(0, sizes[0], 97))
-    ):
-        raise ValueError("the draft model's vocabulary has other tokens than the model's")
     if architecture.config.prefix_lm or target.config.prefix_lm:
         raise ValueError('a GLM takes only draft="ngram"')
     return checkpoint, architecture
+
+
+def _check_draft_tokens(draft: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> None:
+    own = load_tokenizer(draft)
+    if own and any(own.token_bytes(token) != tokenizer.token_bytes(token) for token in range(0, vocab_size, 97)):
+        raise ValueError("the draft model's vocabulary has other tokens than the model's")

@@ -31,7 +31,10 @@ def test_exact_weights_stay_as_narrow_as_the_checkpoint_and_give_float32_results
     checkpoint = tiny(dtype=dtype, tie_word_embeddings=True, hidden_size=96, vocab_size=336)  # Needs no padding.
     model = load_model(checkpoint.folder)
     matrices = sum(weight.numel() for weight in checkpoint.model.parameters() if weight.ndim == 2)
-    assert sum(buffer.nbytes for buffer in model.buffers() if buffer.ndim > 1) == matrices * dtype.itemsize
+    assert (
+        sum(buffer.nbytes for buffer in model.buffers() if buffer.ndim > 1 and buffer.is_floating_point())
+        == matrices * dtype.itemsize
+    )
     assert_close(model(TOKENS), checkpoint.model(TOKENS).logits, atol=5e-5, rtol=0)
 
 
