@@ -64,8 +64,12 @@ struct Weights {
   Weights(int rows, int columns, Format format) : values(rows * columns) {
     const int panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
     const int bits = format == Format::kInt8 ? 8 : format == Format::kInt4 ? 4 : 0;
-    const int dense_words = divide_up(rows, kStrip) * kStrip * columns / (format == Format::kFloat ? 1 : 2);
-    data.resize(bits ? panels * kPanel * groups * bits : dense_words);
+    const int height = bits ? kPanel : kStrip, words = bits ? groups * bits : divide_up(columns, kBlock) * kBlock;
+    const auto index_of = [&](int row, int word) {
+      const int panel = word % kPlanes * divide_up(rows, height) + row / height;
+      return (panel * words / kPlanes + word / kPlanes) * height + row % height;
+    };
+    data.resize(divide_up(rows, height) * height * words / (bits || format == Format::kFloat ? 1 : 2));
     scales.resize(panels * groups * kPanel / 2);
     for (int row = 0; row < rows; ++row) {
       const int panel = row / kPanel, lane = row % kPanel;
@@ -73,13 +77,13 @@ struct Weights {
       for (int column = 0; column < columns; ++column) {
         double& value = values[row * columns + column];
         if (!bits) {
-          value = put(data, (row / kStrip * columns + column) * kStrip + row % kStrip, uniform(0.3), format);
+          value = put(data, index_of(row, column), uniform(0.3), format);
           continue;
         }
         const int group = panel * groups + column / kGroup, place = column % kGroup, byte = place % (4 * bits);
         if (place == 0) scale = put(scales, group * kPanel + lane, uniform(0.6 / (1 << bits)), Format::kHalf);
         const uint32_t code = generator() % (1 << bits);
-        data[(group * bits + byte / 4) * kPanel + lane] |= code << (byte % 4 * 8 + (place == byte ? 0 : 4));
+        data[index_of(row, column / kGroup * bits + byte / 4)] |= code << (byte % 4 * 8 + (place == byte ? 0 : 4));
         value = scale * (int(code) - (1 << (bits - 1)));
       }
     }
@@ -122,9 +126,9 @@ void check_linear(Format format) {
   const int width = pick({1, 15, 16, 49, 101}), outputs = width << gated;
   Weights weights(outputs, columns, format);
   vector<Codebook> codebooks(format == Format::kBFloat ? divide_up(outputs, kStrip) : 0);
-  if (pick({0, 1, 1})) pack(weights.data.data(), codebooks.data(), codebooks.size(), columns);
-  for (const Codebook& codebook : codebooks) outliers += codebook.outliers;
   const Matrix matrix{weights.data.data(), weights.scales.data(), codebooks.data(), format, outputs, columns};
+  if (matrix.codebooks && pick({0, 1, 1})) pack(matrix);
+  for (const Codebook& codebook : codebooks) outliers += codebook.outliers;
   const auto x = uniforms(rows * columns, 2), gain = uniforms(columns, 1), shift = uniforms(columns, 1);
   const auto bias = uniforms(outputs, 1), residual = uniforms(rows * width, 1);
   const Norm norm{pick({0, 1}) ? gain.data() : nullptr, pick({0, 1}) ? shift.data() : nullptr, 0.01};

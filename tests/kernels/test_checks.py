@@ -11,10 +11,10 @@ def good_call(case):
     """An op and arguments that it accepts, with every optional tensor given."""
     torch.manual_seed(0)
     random, ids = torch.randn, torch.tensor([0, 2, 1])
-    dense = {"data": random(1, 40, 48, 1), "scales": None, "codebooks": None}
-    int8 = dense | {"data": torch.randint(256, (2, 16, 16, 4)).byte(), "scales": random(2, 2, 16, 1).half()}
-    packed = {"data": random(1, 40, 48, 1).bfloat16(), "codebooks": torch.zeros(1, 6, dtype=torch.int32)}
-    assert ops.cpu_pack(**packed, packed=True) > 0
+    dense = {"data": random(4, 1, 10, 48, 1), "scales": None, "codebooks": None}
+    int8 = dense | {"data": torch.randint(256, (4, 2, 4, 16, 4)).byte(), "scales": random(1, 2, 2, 16, 1).half()}
+    packed = {"data": random(4, 1, 10, 48, 1).bfloat16(), "codebooks": torch.zeros(1, 6, dtype=torch.int32)}
+    assert ops.cpu_pack(**packed, rows=20, columns=40, packed=True) > 0
     linear = {
         "x": random(3, 40), "outputs": 20, "norm_weight": random(40), "norm_bias": random(40), "eps": 0.1,
         "bias": random(20), "activation": 4, "gated": True, "softcap": 0.0, "residual": random(3, 10),
@@ -26,7 +26,7 @@ def good_call(case):
         "linear packed": linear | dense | packed,
         "embed": embed | dense,
         "embed packed": embed | dense | packed,
-        "pack": packed | {"packed": True},
+        "pack": packed | {"rows": 20, "columns": 40, "packed": True},
         "embed int8": embed | int8,
         "norm": {"x": random(3, 9), "weight": random(9), "bias": random(9), "eps": 0.1, "residual": random(3, 9)},
         "select": {"x": random(3, 9), "rows": ids},
@@ -86,8 +86,7 @@ def test_any_tensor_that_is_one_short_in_any_dimension(case):
     op, arguments = good_call(case)
     for name, tensor in tensors_in(arguments):
         for dim, size in enumerate(tensor.shape):
-            if (case, name, dim) != ("pack", "data", 1):  # Nothing else gives it the number of columns.
-                assert_refused(op, arguments, {name: tensor.narrow(dim, 0, size - 1).contiguous()})
+            assert_refused(op, arguments, {name: tensor.narrow(dim, 0, size - 1).contiguous()})
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -113,6 +112,7 @@ OUT_OF_RANGE = {
     "embed": [{"ids": torch.tensor([0, 1, id])} for id in (-1, 20, 2**32, HUGE)]
     + [{"rows": 49}, {"rows": HUGE}, {"columns": 0}, {"columns": 41}],
     "embed int8": [{"rows": 33}, {"ids": torch.tensor([0, 1, 20])}, {"columns": 65, "residual": None}],
+    "pack": [{"rows": 49}, {"rows": 0}, {"columns": 48}, {"columns": 32}, {"columns": HUGE}],
     "norm": [{"x": torch.ones(3, 0), "weight": torch.ones(0), "bias": None, "residual": None}],
     "select": [{"rows": torch.tensor([row])} for row in (-1, 3, HUGE)],
     "sample": [{"first_token": -1}, {"first_token": 2**32}, {"logits": torch.ones(3, 0), "q": None}],
@@ -134,7 +134,7 @@ def test_indices_and_sizes_out_of_range(case):
 @pytest.mark.parametrize("case", ["linear packed", "embed packed", "pack"])
 def test_packed_weights_at_an_odd_address(case):
     op, arguments = good_call(case)
-    assert_refused(op, arguments, {"data": torch.zeros(40 * 48 + 1).bfloat16()[1:].view(1, 40, 48, 1)})
+    assert_refused(op, arguments, {"data": torch.zeros(40 * 48 + 1).bfloat16()[1:].view(4, 1, 10, 48, 1)})
 
 
 @pytest.mark.parametrize("count", [0, -1, 1025])

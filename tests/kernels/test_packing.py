@@ -52,9 +52,8 @@ def test_every_number_survives_as_an_outlier_and_is_unpacked_again():
     assert_close(table_of(matrix), weights.float(), atol=0, rtol=0, equal_nan=True)
     matrix.write(range(1), weights[:1])
     assert matrix.spare_bytes == 0
-    assert torch.equal(
-        matrix.data.view(torch.int16).transpose(1, 2).flatten(0, 1)[:4096, :, 0], weights.view(torch.int16)
-    )
+    by_row = matrix.data.permute(1, 3, 2, 0, 4).reshape(-1, 1600)
+    assert torch.equal(by_row[:4096].view(torch.int16), weights.view(torch.int16))
 
 
 def test_every_number_survives_under_a_code():
@@ -107,7 +106,7 @@ def test_a_damaged_panel_spoils_no_other():
     weights, x = normal(96, 64), torch.randn(6, 64)
     matrix = packed(weights)
     expected = linear(x, matrix)
-    matrix.data[1].view(torch.int16).random_(-(2**15), 2**15)
+    matrix.data[:, 1].view(torch.int16).random_(-(2**15), 2**15)
     matrix.codebooks[1] = -1
     assert torch.equal(linear(x, matrix)[:, :48], expected[:, :48])
     assert torch.equal(table_of(matrix)[:48], weights[:48].float())

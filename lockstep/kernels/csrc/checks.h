@@ -67,25 +67,29 @@ inline void check_size(int64_t size, const char* name) {
   TORCH_CHECK_VALUE(size > 0 && size <= INT32_MAX, name, " must be from 1 to 2^31 - 1, not ", size);
 }
 
-inline Codebook* checked_codebooks(const Tensor& codebooks, const Tensor& data) {
-  check_shape(data, "packed weights", at::kBFloat16, {kAny, kAny, kStrip, 1});
-  TORCH_CHECK_VALUE(reinterpret_cast<uintptr_t>(data.data_ptr()) % 4 == 0, "packed weights must be aligned to 4 bytes");
-  return static_cast<Codebook*>(in_place(codebooks, "codebooks", at::kInt, {data.size(0), sizeof(Codebook) / 4}));
-}
-
 inline Matrix checked_matrix(const Tensor& data, const OptionalTensor& scales, const OptionalTensor& codebooks,
                              int64_t rows, int64_t columns) {
   check_size(rows, "the number of weight rows");
   check_size(columns, "the number of weight columns");
-  const int64_t panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
-  const Codebook* books = codebooks ? checked_codebooks(*codebooks, data) : nullptr;
-  if (!scales)
-    return {in_place(data, "weights", data.scalar_type(), {divide_up(rows, kStrip), columns, kStrip, 1}), nullptr,
-            books, dense_format(data, "weights"), rows, columns};
-  const int bits = data.dim() == 4 && data.size(1) == groups * 4 ? 4 : 8;
-  return {in_place(data, "weights", at::kByte, {panels, groups * bits, kPanel, 4}),
-          in_place(*scales, "scales", at::kHalf, {panels, groups, kPanel, 1}), nullptr,
-          bits == 4 ? Format::kInt4 : Format::kInt8, rows, columns};
+  Matrix matrix{.rows = rows, .columns = columns};
+  const int64_t strips = divide_up(rows, kStrip), panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
+  if (scales) {
+    const int bits = data.dim() == 5 && data.size(2) * kPlanes == groups * 4 ? 4 : 8;
+    matrix.data = in_place(data, "weights", at::kByte, {kPlanes, panels, groups * bits / kPlanes, kPanel, 4});
+    matrix.scales = in_place(*scales, "scales", at::kHalf, {1, panels, groups, kPanel, 1});
+    matrix.format = bits == 4 ? Format::kInt4 : Format::kInt8;
+  } else {
+    const int64_t words = divide_up(columns, kBlock) * kBlock;
+    matrix.data = in_place(data, "weights", data.scalar_type(), {kPlanes, strips, words / kPlanes, kStrip, 1});
+    matrix.format = dense_format(data, "weights");
+  }
+  if (codebooks) {
+    TORCH_CHECK_TYPE(matrix.format == Format::kBFloat, "only bfloat16 weights have codebooks");
+    constexpr int64_t kWords = sizeof(Codebook) / 4;
+    matrix.codebooks = static_cast<Codebook*>(in_place(*codebooks, "codebooks", at::kInt, {strips, kWords}));
+  }
+  TORCH_CHECK_VALUE(reinterpret_cast<uintptr_t>(matrix.data) % 4 == 0, "weights must be aligned to 4 bytes");
+  return matrix;
 }
 
 inline void check_index(int64_t index, int64_t size, const char* name) {

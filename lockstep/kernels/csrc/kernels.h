@@ -9,6 +9,8 @@ namespace lockstep {
 constexpr int kPanel = 16;  // Outputs per panel of a quantised matrix, and keys per block of the cache.
 constexpr int kStrip = 48;  // Outputs per panel of a dense matrix.
 constexpr int kGroup = 32;  // Values per quantisation group.
+constexpr int kBlock = 8;   // A dense matrix's columns are padded to whole blocks.
+constexpr int kPlanes = 4;  // Parts of a matrix that are read side by side.
 
 constexpr int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
 
@@ -103,9 +105,10 @@ void attention(const Attention& op);
 void sample(const Sample& op);
 void normalize(const float* x, int64_t rows, int64_t size, const Norm& norm, const float* residual, float* out);
 void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out);
-void pack(void* data, Codebook* codebooks, int64_t strips, int64_t columns);
-void unpack(void* data, Codebook* codebooks, int64_t strips, int64_t columns);
-int64_t spare_bytes(const Codebook* codebooks, int64_t strips, int64_t columns);
+// These two write to the matrix and its codebooks.
+void pack(const Matrix& matrix);
+void unpack(const Matrix& matrix);
+int64_t spare_bytes(const Matrix& matrix);
 void rotation(int64_t position, const float* frequencies, int64_t count, float scale, float* out);
 
 }  // namespace lockstep

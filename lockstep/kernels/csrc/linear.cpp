@@ -3,8 +3,8 @@
 
 #include <iterator>
 
-#include "packed_product.h"
-#include "products.h"
+#include "float_product.h"
+#include "quantized_product.h"
 #include "scratch.h"
 #include "team.h"
 
@@ -13,15 +13,16 @@ namespace {
 
 constexpr int kRowsPerItem = 16;
 
-// Applies everything that follows the product to a tile's sums. `op` is a copy, so that stores cannot alias it.
-void finish(const Linear op, int64_t strip, int64_t first_row, int64_t rows, float* tile) {
+// Applies everything that follows the product to a strip's sums. `op` is a copy, so that stores cannot alias it.
+void finish(const Linear op, int64_t strip, float* strip_sums) {
   const int64_t first = strip * kStrip, count = std::min<int64_t>(kStrip, op.matrix.rows - first);
   const int64_t outputs = count >> op.gated;
-  for (int64_t row = 0; row < rows; ++row) {
-    float* sums = tile + row * kSumsStride;
+  for (int64_t row = 0; row < op.rows; ++row) {
+    float* sums = strip_sums + row * kSumsStride;
+    std::fill(sums + kStrip, sums + kSumsStride, 0.f);
     for (int i = 0; op.bias && i < count; i += kLanes)
       store(sums + i, load(sums + i) + load_some(op.bias + first + i, count - i));
-    const int64_t start = ((first_row + row) * op.matrix.rows + first) >> op.gated;
+    const int64_t start = (row * op.matrix.rows + first) >> op.gated;
     for (int i = 0; i < outputs; i += kLanes) {
       Floats y;
       if (op.gated) {
@@ -38,47 +39,23 @@ void finish(const Linear op, int64_t strip, int64_t first_row, int64_t rows, flo
 }
 
 // A model calls its matrices in the same order at every step, so the one that followed last time comes next.
-void expect_next_matrix(const void* data, int64_t bytes) {
-  struct Reads {
-    const void* start;
-    int64_t bytes;
-  };
+void expect_next_matrix(const Reads& reads) {
   thread_local Reads successors[4093];
   thread_local size_t previous;
-  successors[previous] = {data, bytes};
-  previous = reinterpret_cast<uintptr_t>(data) / 64 % std::size(successors);
-  expect_reads(successors[previous].start, successors[previous].bytes);
-}
-
-template <class Product>
-void multiply_in_tiles(const Linear& op, const Product& product, int64_t strip) {
-  alignas(64) float sums[Product::kMostRows][kSumsStride];
-  for (auto& row : sums) std::fill(row + kStrip, row + kSumsStride, 0.f);
-  for (int64_t first = 0; first < op.rows; first += Product::kMostRows) {
-    const int64_t rows = std::min<int64_t>(Product::kMostRows, op.rows - first);
-    with_rows<Product::kMostRows>(rows, [&](auto count) { product.template tile<count>(strip, first, sums[0]); });
-    finish(op, strip, first, rows, sums[0]);
-  }
+  successors[previous] = reads;
+  previous = reinterpret_cast<uintptr_t>(reads.start) / 64 % std::size(successors);
+  expect_reads(successors[previous]);
 }
 
 thread_local Scratch<float> strip_sums;
 
-void multiply_packed(const Linear& op, const float* x, int64_t strip) {
-  float* sums = strip_sums.reserve(op.rows * kSumsStride);
-  std::fill_n(sums, op.rows * kSumsStride, 0.f);
-  PackedProduct(op.matrix, strip, x, op.rows, sums).run();
-  finish(op, strip, 0, op.rows, sums);
-}
-
 template <class Product>
 void multiply(const Linear& op, const Product& product) {
-  const int64_t strips = divide_up(op.matrix.rows, kStrip);
-  expect_next_matrix(op.matrix.data, product.strip_bytes() * strips);
-  parallel_for(strips, [&op, product](int64_t strip) {
-    if constexpr (std::is_same_v<Product, DenseProduct<BFloat>>) {
-      if (is_packed(op.matrix, strip)) return multiply_packed(op, product.x, strip);
-    }
-    multiply_in_tiles(op, product, strip);
+  expect_next_matrix({op.matrix.data, product.plane_bytes(), kPlanes - is_packed(op.matrix, 0)});
+  parallel_for(divide_up(op.matrix.rows, kStrip), [&op, product](int64_t strip) {
+    float* sums = strip_sums.reserve(op.rows * kSumsStride);
+    product.multiply(strip, sums);
+    finish(op, strip, sums);
   });
 }
 
@@ -99,7 +76,7 @@ void dense(const Linear& op) {
     normalize(x, op.rows, op.matrix.columns, op.norm, nullptr, normalized);
     x = normalized;
   }
-  multiply(op, DenseProduct<Number>{op.matrix, x});
+  multiply(op, FloatProduct<Number>{op.matrix, x, op.rows});
 }
 
 template <int Bits>
@@ -116,7 +93,7 @@ void quantized(const Linear& op) {
     }
     round_row<Bits>(x, size, rounded + row * groups);
   });
-  multiply(op, QuantizedProduct<Bits>{op.matrix, rounded, groups});
+  multiply(op, QuantizedProduct<Bits>{op.matrix, rounded, op.rows, groups});
 }
 
 }  // namespace

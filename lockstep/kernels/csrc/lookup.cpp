@@ -8,31 +8,33 @@
 namespace lockstep {
 namespace {
 
+// Of the vector that holds it, since only vectors widen.
 template <class Number>
-float number_at(const void* data, int64_t index) {
-  return load(static_cast<const Number*>(data) + index / kLanes * kLanes)[index % kLanes];
+float widen_one(const Number* number, int64_t output) { return load(number - output % kLanes)[output % kLanes]; }
+
+template <class Number>
+float dense_value(const Matrix& matrix, int64_t row, int64_t column) {
+  return widen_one(dense_planes<Number>(matrix).at(row, column), row);
 }
 
 float value_at(const Matrix& matrix, int64_t row, int64_t column) {
-  const int64_t dense = (row / kStrip * matrix.columns + column) * kStrip + row % kStrip;
-  if (matrix.format == Format::kFloat) return number_at<float>(matrix.data, dense);
-  if (matrix.format == Format::kBFloat) return number_at<BFloat>(matrix.data, dense);
-  if (matrix.format == Format::kHalf) return number_at<Half>(matrix.data, dense);
-  const int64_t panel = row / kPanel, lane = row % kPanel;
+  if (matrix.format == Format::kFloat) return dense_value<float>(matrix, row, column);
+  if (matrix.format == Format::kBFloat) return dense_value<BFloat>(matrix, row, column);
+  if (matrix.format == Format::kHalf) return dense_value<Half>(matrix, row, column);
   const int bits = matrix.format == Format::kInt8 ? 8 : 4;
-  const int64_t group = panel * divide_up(matrix.columns, kGroup) + column / kGroup;
-  const uint32_t codes =
-      static_cast<const uint32_t*>(matrix.data)[(group * bits + (column / 4 & (bits - 1))) * kPanel + lane];
+  const int64_t groups = divide_up(matrix.columns, kGroup), group = column / kGroup;
+  const uint32_t codes = *quantized_planes(matrix, bits).at(row, group * bits + (column / 4 & (bits - 1)));
   const int shift = column % 4 * 8 + (bits == 4 && column % kGroup >= kGroup / 2 ? 4 : 0);
   const int level = int(codes >> shift & ((1 << bits) - 1)) - (1 << (bits - 1));
-  return level * number_at<Half>(matrix.scales, group * kPanel + lane);
+  const Half* scales = static_cast<const Half*>(matrix.scales);
+  return level * widen_one(scales + (row / kPanel * groups + group) * kPanel + row % kPanel, row);
 }
 
 }  // namespace
 
 void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out) {
   std::vector<BFloat> unpacked(is_packed(matrix, row / kStrip) ? matrix.columns : 0);
-  if (!unpacked.empty()) PackedStrip(matrix, row / kStrip).unpack_output(row % kStrip, unpacked.data(), 1);
+  if (!unpacked.empty()) PackedStrip(matrix, row / kStrip).unpack_output(row % kStrip, unpacked.data());
   for (int64_t column = 0; column < matrix.columns; ++column) {
     const float value = (unpacked.empty() ? value_at(matrix, row, column) : widen(unpacked[column])) * scale;
     out[column] = residual ? residual[column] + value : value;

@@ -48,13 +48,11 @@ Tensor linear_op(const Tensor& x, const Tensor& data, const OptionalTensor& scal
 }
 
 // Packs or unpacks, and returns how many bytes of `data` are then empty.
-int64_t pack_op(const Tensor& data, const Tensor& codebooks, bool packed) {
-  Codebook* books = checked_codebooks(codebooks, data);
-  check_size(data.size(1), "the number of weight columns");
-  void* weights = in_place(data, "weights", at::kBFloat16, data.sizes());
+int64_t pack_op(const Tensor& data, const Tensor& codebooks, int64_t rows, int64_t columns, bool packed) {
+  const Matrix matrix = checked_matrix(data, std::nullopt, codebooks, rows, columns);
   ready_team();
-  (packed ? pack : unpack)(weights, books, data.size(0), data.size(1));
-  return spare_bytes(books, data.size(0), data.size(1));
+  (packed ? pack : unpack)(matrix);
+  return spare_bytes(matrix);
 }
 
 Tensor norm_op(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, double eps,

@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 // Long enough to span the Python between two steps, since waking a thread costs tens of microseconds.
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(1000);
 constexpr int kSpinsBeforeYield = 512;
-constexpr int64_t kMostBytesAhead = 256 << 10;  // What a small L2 cache can hold.
+constexpr int64_t kMostBytesAhead = 64 << 10;  // In each stream. A small L2 cache holds four times this.
 
 inline void relax(int spins) {
   if (spins % kSpinsBeforeYield == 0) std::this_thread::yield();
@@ -75,9 +75,10 @@ class Team {
     }
   }
 
-  void expect(const void* start, int64_t bytes) {
-    expected_start_.store(reinterpret_cast<uintptr_t>(start), std::memory_order_relaxed);
-    expected_bytes_.store(bytes, std::memory_order_relaxed);
+  void expect(const Reads& reads) {
+    expected_start_.store(reinterpret_cast<uintptr_t>(reads.start), std::memory_order_relaxed);
+    expected_bytes_.store(reads.bytes, std::memory_order_relaxed);
+    expected_streams_.store(reads.streams, std::memory_order_relaxed);
   }
 
   void dismiss() {
@@ -108,11 +109,13 @@ class Team {
   }
 
   void read_ahead(int member, uint32_t round) const {
-    const int64_t share = expected_bytes_.load(std::memory_order_relaxed) / size();
+    const int64_t bytes = expected_bytes_.load(std::memory_order_relaxed), share = bytes / size();
+    const int64_t streams = expected_streams_.load(std::memory_order_relaxed);
     const uintptr_t start = expected_start_.load(std::memory_order_relaxed) + share * member;
     const uintptr_t end = start + std::min(share, kMostBytesAhead);
     for (uintptr_t line = start; line < end && round_.load(std::memory_order_relaxed) == round; line += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+      for (int64_t stream = 0; stream < streams; ++stream)
+        __builtin_prefetch(reinterpret_cast<const void*>(line + stream * bytes), 0, 2);
   }
 
   void wait_after(uint32_t round) const {
@@ -128,7 +131,7 @@ class Team {
   void (*body_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
   std::atomic<uintptr_t> expected_start_{0};
-  std::atomic<int64_t> expected_bytes_{0};
+  std::atomic<int64_t> expected_bytes_{0}, expected_streams_{0};
   std::atomic<bool> dismissed_{false}, out_of_memory_{false};
   alignas(128) std::atomic<int64_t> unfinished_{0};
 };
@@ -156,8 +159,8 @@ void set_team_size(int threads) {
 
 int team_size() { return leader.team ? leader.team->size() : 1; }
 
-void expect_reads(const void* start, int64_t bytes) {
-  if (leader.team) leader.team->expect(start, bytes);
+void expect_reads(const Reads& reads) {
+  if (leader.team) leader.team->expect(reads);
 }
 
 void run_items(int64_t count, void (*body)(const void*, int64_t), const void* context) {

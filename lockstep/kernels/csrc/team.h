@@ -14,7 +14,11 @@ int team_size();
 
 // Tells idle helpers what the next call is likely to read, split evenly over the team, so that memory stays
 // busy between kernels. The address is only ever prefetched and need not stay valid.
-void expect_reads(const void* start, int64_t bytes);
+struct Reads {
+  const void* start;
+  int64_t bytes, streams;  // So many streams of that length, one after the other, which are read side by side.
+};
+void expect_reads(const Reads& reads);
 
 void run_items(int64_t count, void (*body)(const void*, int64_t), const void* context);
 

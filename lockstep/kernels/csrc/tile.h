@@ -4,7 +4,6 @@
 // tile's shape nor on the rows that share it, and that is what makes a batched result equal a lone one.
 #pragma once
 
-#include <optional>
 #include <type_traits>
 
 #include "kernels.h"
@@ -12,8 +11,14 @@
 
 namespace lockstep {
 
+constexpr int kStripVectors = kStrip / kLanes;
+constexpr int kSumsStride = 64;  // Of the rows that a product writes: a whole number of vector pairs, for gating.
+
+template <int Bytes = 64>
 LOCKSTEP_INLINE void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  LOCKSTEP_UNROLL
+  for (int line = 0; line < Bytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset + line));
 }
 
 // What to prefetch while accumulating: as much as is being read, from `start` on, in steps of `step` bytes.
@@ -22,25 +27,29 @@ struct Ahead {
   int64_t offset, step;
 };
 
-// sums[row][vector] += x[row][k] * (the vector at columns[vector] + k * step), for k below `depth`.
+// sums[row][vector] += x[row] * (the vector at columns[vector] + offset).
+template <int Rows, int Vectors, class Number>
+LOCKSTEP_INLINE void add_term(Floats (&sums)[Rows][Vectors], const float* x, int64_t x_stride,
+                              const Number* const* columns, int64_t offset) {
+  Floats weights[Vectors];
+  LOCKSTEP_UNROLL
+  for (int vector = 0; vector < Vectors; ++vector) weights[vector] = in_register(load(columns[vector] + offset));
+  LOCKSTEP_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const Floats factor = splat(x[row * x_stride]);
+    LOCKSTEP_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector)
+      sums[row][vector] = fma(factor, weights[vector], sums[row][vector]);
+  }
+}
+
+// Adds `depth` terms, whose weights lie `step` apart.
 template <int Rows, int Vectors, class Number>
 LOCKSTEP_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const float* x, int64_t x_stride,
-                                const Number* const* columns, int64_t step, int64_t depth,
-                                std::optional<Ahead> ahead = {}) {
+                                const Number* const* columns, int64_t step, int64_t depth, Ahead ahead) {
   for (int64_t k = 0; k < depth; ++k) {
-    Floats weights[Vectors];
-    LOCKSTEP_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) weights[vector] = in_register(load(columns[vector] + k * step));
-    LOCKSTEP_UNROLL
-    for (int line = 0; line < Vectors * kLanes * int(sizeof(Number)); line += 64)
-      if (ahead) prefetch(ahead->start, ahead->offset + k * ahead->step + line);
-    LOCKSTEP_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const Floats factor = splat(x[row * x_stride + k]);
-      LOCKSTEP_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector)
-        sums[row][vector] = fma(factor, weights[vector], sums[row][vector]);
-    }
+    prefetch<Vectors * kLanes * sizeof(Number)>(ahead.start, ahead.offset + k * ahead.step);
+    add_term(sums, x + k, x_stride, columns, k * step);
   }
 }
 

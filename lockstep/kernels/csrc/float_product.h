@@ -1,0 +1,169 @@
+// The product of rows with one strip of floating-point weights, plain or packed, in float32.
+#pragma once
+
+#include "packing.h"
+#include "tile.h"
+
+namespace lockstep {
+
+// A reader calls `use(column, vector, weights)` with all of a block as float32, a vector's columns in order.
+// Prefetching past the strip's end goes on in the next strip.
+
+template <class Number>
+class PlainReader {
+ public:
+  PlainReader(const Matrix& matrix, int64_t strip)
+      : planes_(dense_planes<Number>(matrix)), start_(planes_.panel(strip)) {}
+
+  static constexpr int kBlockBytes = kBlock / kPlanes * kStrip * sizeof(Number);  // In each plane.
+
+  LOCKSTEP_INLINE void prefetch_block(int64_t block) const {
+    LOCKSTEP_UNROLL
+    for (int plane = 0; plane < kPlanes; ++plane)
+      prefetch<kBlockBytes>(start_ + planes_.offset(0, plane), block * kBlockBytes);
+  }
+
+  template <class Use>
+  LOCKSTEP_INLINE void widen_block(int64_t block, const Use& use) const {
+    LOCKSTEP_UNROLL
+    for (int half = 0; half < kBlock / kPlanes; ++half) {
+      LOCKSTEP_UNROLL
+      for (int vector = 0; vector < kStripVectors; ++vector) {
+        LOCKSTEP_UNROLL
+        for (int plane = 0; plane < kPlanes; ++plane) {
+          const Number* line = start_ + planes_.offset(block * (kBlock / kPlanes) + half, plane);
+          use(kPlanes * half + plane, vector, in_register(load(line + vector * kLanes)));
+        }
+      }
+    }
+  }
+
+ private:
+  Planes<Number, kStrip> planes_;
+  const Number* start_;
+};
+
+class PackedReader {
+ public:
+  explicit PackedReader(const PackedStrip& strip) : strip_(strip), highs_(load_table(strip.codebook.highs)) {}
+
+  static constexpr int kBlockBytes = sizeof(Quad);
+
+  LOCKSTEP_INLINE void prefetch_block(int64_t block) const {
+    LOCKSTEP_UNROLL
+    for (const Quad* quads : {strip_.lows[0], strip_.lows[1], strip_.codes})
+      prefetch<kBlockBytes>(quads, block * kBlockBytes);
+  }
+
+  template <class Use>
+  LOCKSTEP_INLINE void widen_block(int64_t block, const Use& use) const {
+    const uint8_t* codes = strip_.codes[block].bytes;
+    LOCKSTEP_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint8_t* lows = strip_.lows[half][block].bytes;
+      LOCKSTEP_UNROLL
+      for (int vector = 0; vector < kStripVectors; ++vector) {
+        const Words high = look_up_bytes(highs_, read<Words>(codes + vector * sizeof(Words)) >> 4 * half & 0x0F0F0F0F);
+        const Words low = read<Words>(lows + vector * sizeof(Words));
+        LOCKSTEP_UNROLL
+        for (int column = 0; column < 4; ++column) {
+          const Words pair = zip_bytes(low, high, column / 2);
+          use(4 * half + column, vector, Floats(column % 2 ? pair & 0xFFFF0000 : pair << 16));
+        }
+      }
+    }
+  }
+
+ private:
+  PackedStrip strip_;
+  Words highs_;
+};
+
+// An output sums its columns from first to last and then, if its strip is packed, its outliers.
+template <class Number>
+struct FloatProduct {
+  const Matrix& matrix;
+  const float* x;
+  int64_t rows;
+
+  int64_t plane_bytes() const { return dense_planes<Number>(matrix).plane_bytes(); }
+
+  void multiply(int64_t strip, float* sums) const {
+    if constexpr (std::is_same_v<Number, BFloat>) {
+      if (is_packed(matrix, strip)) return multiply_packed(PackedStrip(matrix, strip), sums);
+    }
+    sum_columns(PlainReader<Number>(matrix, strip), sums);
+  }
+
+ private:
+  static constexpr int kFewRows = 4;  // For more, it is quicker to widen the weights once and keep them.
+  static constexpr int kTileRows = kRegisters / 4, kTileWidth = 3 * kLanes;
+  static constexpr int kChunk = 8;  // Blocks that are widened at once: 12 KB, which stay in the first cache.
+
+  void multiply_packed(const PackedStrip& strip, float* sums) const {
+    prefetch(&strip.codebook, 2 * sizeof(Codebook));
+    for (size_t line = 0; line < strip.outliers.size_bytes(); line += 64) prefetch(strip.outliers.data(), line);
+    sum_columns(PackedReader(strip), sums);
+    for (const Outlier& outlier : strip.outliers)
+      for (int64_t row = 0; row < rows && outlier.is_inside(matrix.columns); ++row)
+        sums[row * kSumsStride + outlier.output] += x[row * matrix.columns + outlier.column] * widen(outlier.value);
+  }
+
+  template <class Reader>
+  void sum_columns(const Reader& reader, float* sums) const {
+    if (rows > kFewRows || matrix.columns % kBlock) return widen_in_cache(reader, sums);
+    with_rows<kFewRows>(rows, [&](auto count) { widen_in_registers<count>(reader, sums); });
+  }
+
+  template <int Rows, class Reader>
+  void widen_in_registers(const Reader reader, float* out) const {
+    const int64_t columns = matrix.columns;
+    Floats sums[Rows][kStripVectors] = {};
+    for (int64_t block = 0; block < columns / kBlock; ++block) {
+      reader.prefetch_block(block + divide_up(kStreamAhead, Reader::kBlockBytes));
+      const float* factors = x + block * kBlock;
+      reader.widen_block(block, [&](int column, int vector, Floats weights) __attribute__((always_inline)) {
+        LOCKSTEP_UNROLL
+        for (int row = 0; row < Rows; ++row)
+          sums[row][vector] = fma(splat(factors[row * columns + column]), weights, sums[row][vector]);
+      });
+    }
+    store_tile(sums, out, kSumsStride);
+  }
+
+  template <class Reader>
+  void widen_in_cache(const Reader reader, float* sums) const {
+    alignas(64) float wide[kChunk * kBlock][kStrip];
+    const int64_t columns = matrix.columns, tiles = divide_up(rows, kTileRows) * kStrip / kTileWidth;
+    const int64_t share = divide_up(kChunk, tiles);  // Of the next chunk, for each tile to prefetch.
+    for (int64_t start = 0; start < columns; start += kChunk * kBlock) {
+      const int64_t depth = std::min<int64_t>(kChunk * kBlock, columns - start), blocks = divide_up(depth, kBlock);
+      for (int64_t block = 0; block < blocks; ++block)
+        reader.widen_block(start / kBlock + block, [&](int column, int vector, Floats weights) {
+          store(wide[block * kBlock + column] + vector * kLanes, weights);
+        });
+      int fetched = 0;
+      for (int64_t row = 0; row < rows; row += kTileRows)
+        for (int output = 0; output < kStrip; output += kTileWidth) {
+          for (int i = 0; i < share && fetched < kChunk; ++i)
+            reader.prefetch_block(start / kBlock + blocks + fetched++);
+          with_rows<kTileRows>(rows - row, [&](auto count) {
+            add_tile<count>(x + row * columns + start, columns, wide[0] + output, depth, start > 0,
+                            sums + row * kSumsStride + output);
+          });
+        }
+    }
+  }
+
+  template <int Rows>
+  LOCKSTEP_INLINE static void add_tile(const float* x, int64_t x_stride, const float* weights, int64_t depth,
+                                       bool continues, float* out) {
+    const float* columns[] = {weights, weights + kLanes, weights + 2 * kLanes};
+    Floats sums[Rows][3] = {};
+    if (continues) load_tile(sums, out, kSumsStride);
+    for (int64_t k = 0; k < depth; ++k) add_term(sums, x + k, x_stride, columns, k * kStrip);
+    store_tile(sums, out, kSumsStride);
+  }
+};
+
+}  // namespace lockstep
