@@ -136,9 +136,12 @@ def sampler(contest: Contest) -> Iterator[Figure]:
     """One row of 151,936 random logits, beside transformers' warpers and `torch.multinomial`. No model runs."""
     from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+    # Made beforehand, since PyTorch's threads spin for a while afterwards and would take a core from the next side.
+    rows = 3 * torch.randn(contest.rounds + 1, 20, 1, 151_936, generator=torch.Generator().manual_seed(0))
+
     def milliseconds(draw: Callable, turn: int) -> float:
         times = []
-        for logits in 3 * torch.randn(20, 1, 151_936, generator=torch.Generator().manual_seed(turn)):
+        for logits in rows[turn]:
             start = perf_counter()
             draw(logits)
             times.append(perf_counter() - start)

@@ -12,6 +12,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kRowsPerItem = 16;
+constexpr int kRowsAhead = 6;  // Rows of outputs lie too far apart for the hardware to prefetch.
 
 // Applies everything that follows the product to a strip's sums. `op` is a copy, so that stores cannot alias it.
 void finish(const Linear op, int64_t strip, float* strip_sums) {
@@ -23,6 +24,9 @@ void finish(const Linear op, int64_t strip, float* strip_sums) {
     for (int i = 0; op.bias && i < count; i += kLanes)
       store(sums + i, load(sums + i) + load_some(op.bias + first + i, count - i));
     const int64_t start = (row * op.matrix.rows + first) >> op.gated;
+    const int64_t ahead = (start + (kRowsAhead * op.matrix.rows >> op.gated)) * sizeof(float);
+    if (row + kRowsAhead < op.rows) prefetch<kStrip * sizeof(float)>(op.out, ahead);
+    if (row + kRowsAhead < op.rows && op.residual) prefetch<kStrip * sizeof(float)>(op.residual, ahead);
     for (int i = 0; i < outputs; i += kLanes) {
       Floats y;
       if (op.gated) {
