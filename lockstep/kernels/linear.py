@@ -39,6 +39,8 @@ def linear(
     If `gated`, the matrix's rows alternate between gate and value, and the result is half as wide:
     `activation(gate) * value`. On the CPU back end a row's result does not depend on the other rows.
     """
+    if x.shape[-1] != matrix.columns:
+        raise ValueError(f"x has {x.shape[-1]} columns, but the matrix has {matrix.columns}")
     if matrix.backend == "cpu":
         return torch.ops.lockstep.cpu_linear.default(
             x, matrix.data, matrix.scales, matrix.codebooks, matrix.rows, *(norm or (None, None, 0.0)),

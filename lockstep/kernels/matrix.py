@@ -1,7 +1,7 @@
 """A weight matrix in the number format and memory layout that its back end reads."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,8 @@ class Matrix(nn.Module):
             self.register_buffer("data", self._empty(width, DENSE_FORMATS[format]))
             self.register_buffer("scales", None)
         codebooks = torch.empty(self._panels, _CODEBOOK_WORDS, dtype=torch.int32, device="meta")
-        self.register_buffer("codebooks", codebooks if (format, backend) == ("bf16", "cpu") else None)
+        packs = (format, backend) == ("bf16", "cpu") and columns % _BLOCK == 0
+        self.register_buffer("codebooks", codebooks if packs else None, persistent=False)
 
     def _empty(self, width: int, dtype: torch.dtype, word: int = 1, planes: int = _PLANES) -> Tensor:
         interleaved = planes, self._panels, width // word // planes, self._panel, word
@@ -73,15 +74,31 @@ class Matrix(nn.Module):
 
     def pack(self, packed: bool = True) -> None:
         """Make the weights quicker to read, in place and with nothing lost: see csrc/packing.h."""
-        if self.codebooks is not None:
+        if self.codebooks is not None and not self.data.is_meta:
             op = torch.ops.lockstep.cpu_pack.default
             self.spare_bytes = op(self.data, self.codebooks, self.rows, self.columns, packed)
 
+    # Packed bytes are no numbers, so whatever converts, saves or loads this module gets plain weights.
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if fn(self.data.new_empty(0)).dtype != self.data.dtype:  # As in `model.float()`, which needs plain numbers.
+        if fn(self.data.new_empty(0)).dtype != self.data.dtype:
             self.pack(False)
             self.codebooks = None
         return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.codebooks is not None and self.spare_bytes:
+            plain = destination[prefix + "data"] = self.data.clone()
+            torch.ops.lockstep.cpu_pack.default(plain, self.codebooks.clone(), self.rows, self.columns, False)
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        self.pack(False)
+        own = self.data
+        super()._load_from_state_dict(*arguments, **keywords)
+        if self.data is not own:  # With `assign=True` it is the caller's tensor, which has to stay as it is.
+            self.codebooks = None
+        self.pack()
 
     def extra_repr(self) -> str:
         return f"{self.rows} x {self.columns}, {self.format}"

@@ -168,7 +168,7 @@ class TransformerDecoder(nn.Module):
     caches_are_setup = caches_are_enabled
 
     def parameters(self, recurse: bool = True) -> Iterator[Any]:
-        """The packed weights, which are buffers. Programs look here for a model's device."""
+        """The weights as the kernels read them, which are buffers. Programs look here for a model's device."""
         return (buffer for name, buffer in self.named_buffers(recurse=recurse) if not name.startswith("_caches."))
 
     @property

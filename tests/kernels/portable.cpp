@@ -125,7 +125,7 @@ void check_linear(Format format) {
   const int rows = pick({1, 2, 3, 4, 5, 9, 19, 35}), columns = pick({1, 7, 32, 45, 104, 200}), gated = pick({0, 1});
   const int width = pick({1, 15, 16, 49, 101}), outputs = width << gated;
   Weights weights(outputs, columns, format);
-  vector<Codebook> codebooks(format == Format::kBFloat ? divide_up(outputs, kStrip) : 0);
+  vector<Codebook> codebooks(format == Format::kBFloat && columns % kBlock == 0 ? divide_up(outputs, kStrip) : 0);
   const Matrix matrix{weights.data.data(), weights.scales.data(), codebooks.data(), format, outputs, columns};
   if (matrix.codebooks && pick({0, 1, 1})) pack(matrix);
   for (const Codebook& codebook : codebooks) outliers += codebook.outliers;

@@ -112,7 +112,7 @@ OUT_OF_RANGE = {
     "embed": [{"ids": torch.tensor([0, 1, id])} for id in (-1, 20, 2**32, HUGE)]
     + [{"rows": 49}, {"rows": HUGE}, {"columns": 0}, {"columns": 41}],
     "embed int8": [{"rows": 33}, {"ids": torch.tensor([0, 1, 20])}, {"columns": 65, "residual": None}],
-    "pack": [{"rows": 49}, {"rows": 0}, {"columns": 48}, {"columns": 32}, {"columns": HUGE}],
+    "pack": [{"rows": 49}, {"rows": 0}, {"columns": 48}, {"columns": 39}, {"columns": 32}, {"columns": HUGE}],
     "norm": [{"x": torch.ones(3, 0), "weight": torch.ones(0), "bias": None, "residual": None}],
     "select": [{"rows": torch.tensor([row])} for row in (-1, 3, HUGE)],
     "sample": [{"first_token": -1}, {"first_token": 2**32}, {"logits": torch.ones(3, 0), "q": None}],

@@ -143,6 +143,13 @@ def test_a_matrix_of_a_real_size(format, threads):
         assert torch.equal(torch.cat([linear(part, matrix) for part in x.split([1, 8, 32])]), whole)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_input_of_another_width_is_refused_although_it_fits_the_padding(format):
+    stored, weights = random_weights(20, 64, format)
+    with pytest.raises(ValueError, match="63 columns, but the matrix has 64"):
+        linear(torch.ones(1, 63), matrix_of(stored, weights.shape, format, "cpu"))
+
+
 def test_callers_on_several_threads_each_have_a_team_of_their_own():
     seeded(0)
     stored, weights = random_weights(500, 64, "int8")

@@ -101,6 +101,26 @@ def test_converting_the_module_gives_plain_numbers():
     assert torch.equal(table_of(matrix.float()), weights.float())
 
 
+def test_a_state_dict_holds_plain_numbers_and_loads_into_any_dense_format():
+    weights, other = with_outliers(100, 64), normal(100, 64).flip(0)
+    matrix, x = packed(weights), torch.randn(2, 64)
+    expected, state = linear(x, matrix), matrix.state_dict()
+    wide = Matrix(100, 64, "fp32", "cpu").to_empty(device="cpu")
+    wide.load_state_dict(state)
+    assert torch.equal(table_of(wide), weights.float())
+    assert torch.equal(linear(x, matrix), expected)
+
+    target = packed(other)
+    target.load_state_dict(wide.state_dict())
+    assert target.spare_bytes == matrix.spare_bytes > 0
+    assert torch.equal(linear(x, target), expected)
+
+    before = state["data"].clone()
+    target.load_state_dict(state, assign=True)
+    assert torch.equal(table_of(target), weights.float())
+    assert torch.equal(state["data"], before)
+
+
 def test_a_damaged_panel_spoils_no_other():
     """Its count of outliers and their places are arbitrary, and `make sanitize` sees any stray access."""
     weights, x = normal(96, 64), torch.randn(6, 64)

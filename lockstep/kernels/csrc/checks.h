@@ -85,6 +85,7 @@ inline Matrix checked_matrix(const Tensor& data, const OptionalTensor& scales, c
   }
   if (codebooks) {
     TORCH_CHECK_TYPE(matrix.format == Format::kBFloat, "only bfloat16 weights have codebooks");
+    TORCH_CHECK_VALUE(columns % kBlock == 0, "weights with codebooks need a multiple of 8 columns, not ", columns);
     constexpr int64_t kWords = sizeof(Codebook) / 4;
     matrix.codebooks = static_cast<Codebook*>(in_place(*codebooks, "codebooks", at::kInt, {strips, kWords}));
   }

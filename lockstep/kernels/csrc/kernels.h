@@ -7,7 +7,7 @@
 namespace lockstep {
 
 constexpr int kPanel = 16;  // Outputs per panel of a quantised matrix, and keys per block of the cache.
-constexpr int kStrip = 48;  // Outputs per panel of a dense matrix.
+constexpr int kStrip = 48;  // Outputs per item of work. A strip is one panel of a dense matrix, or three quantised.
 constexpr int kGroup = 32;  // Values per quantisation group.
 constexpr int kBlock = 8;   // A dense matrix's columns are padded to whole blocks.
 constexpr int kPlanes = 4;  // Parts of a matrix that are read side by side.

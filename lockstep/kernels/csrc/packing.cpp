@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "readers.h"
 #include "team.h"
 
 namespace lockstep {
@@ -26,30 +27,48 @@ Codebook choose_codes(std::span<const BFloat> weights) {
   return codebook;
 }
 
+// Puts the codes of `highs` into the low or high nibbles of `codes`. Returns whether a byte had none.
+bool encode(const Quad& highs, const Codebook& codebook, int half, Quad& codes) {
+  Words missing{};
+  for (size_t at = 0; at < sizeof(Quad); at += sizeof(Bytes)) {
+    const Bytes high = read<Bytes>(highs.bytes + at);
+    Bytes code{};
+    LOCKSTEP_UNROLL
+    for (uint8_t candidate = 1; candidate < 16; ++candidate)
+      code |= Bytes(high == codebook.highs[candidate]) & candidate;
+    missing |= Words((code == 0) & (high != 0));
+    write(codes.bytes + at, read<Words>(codes.bytes + at) | Words(code) << 4 * half);
+  }
+  return lanes_at_least(to_floats(-(missing != 0)), splat(1));
+}
+
 void pack_strip(const Matrix& matrix, int64_t strip) {
   const auto planes = dense_planes<BFloat>(matrix);
   // One plane, which is every fourth column, is enough to find the common high bytes.
   Codebook codebook = choose_codes({planes.panel(strip), planes.panel(strip + 1)});
-  std::array<uint8_t, 256> code_of{};
-  for (size_t code = 0; code < std::size(codebook.highs); ++code) code_of[codebook.highs[code]] = code;
-
   const int64_t blocks = matrix.columns / kBlock;
   std::vector<Quad> lows[] = {std::vector<Quad>(blocks), std::vector<Quad>(blocks)}, codes(blocks);
   std::vector<Outlier> outliers;
-  for (uint32_t column = 0; column < matrix.columns; ++column) {
-    const BFloat* weights = planes.at(strip * kStrip, column);
-    const int half = column / 4 % 2, first = Quad::place(0, column % 4);
-    uint8_t *low = lows[half][column / kBlock].bytes + first, *nibbles = codes[column / kBlock].bytes + first;
-    _Pragma("GCC unroll 48")
-    for (uint16_t output = 0; output < kStrip; ++output) {
-      const uint8_t high = weights[output].bits >> 8, code = code_of[high];
-      if (code == 0 && high != 0) {
-        outliers.push_back({column, output, weights[output]});
-      } else {
-        low[Quad::place(output, 0)] = weights[output].bits;
-        nibbles[Quad::place(output, 0)] |= code << 4 * half;
+  for (uint32_t first = 0; first < matrix.columns; first += 4) {
+    const int half = first / 4 % 2;
+    Quad highs, &low = lows[half][first / kBlock], &nibbles = codes[first / kBlock];
+    for (int column = 0; column < 4; ++column) {
+      const BFloat* weights = planes.at(strip * kStrip, first + column);
+      _Pragma("GCC unroll 48")
+      for (int output = 0; output < kStrip; ++output) {
+        const uint16_t bits = weights[output].bits;
+        low.bytes[Quad::place(output, column)] = bits;
+        highs.bytes[Quad::place(output, column)] = bits >> 8;
       }
     }
+    if (!encode(highs, codebook, half, nibbles)) continue;
+    for (uint32_t column = 0; column < 4; ++column)
+      for (uint16_t output = 0; output < kStrip; ++output) {
+        const int place = Quad::place(output, column);
+        if ((nibbles.bytes[place] >> 4 * half & 15) || !highs.bytes[place]) continue;
+        outliers.push_back({first + column, output, *planes.at(strip * kStrip + output, first + column)});
+        low.bytes[place] = 0;
+      }
   }
   if (std::ssize(outliers) > most_outliers(matrix.columns)) return;
   codebook.outliers = outliers.size();
@@ -62,14 +81,19 @@ void pack_strip(const Matrix& matrix, int64_t strip) {
 }
 
 void unpack_strip(const Matrix& matrix, int64_t strip) {
-  std::vector<BFloat> weights(kStrip * matrix.columns);
+  std::vector<BFloat> weights(matrix.columns * kStrip);
   const PackedStrip packed(matrix, strip);
-  for (int output = 0; output < kStrip; ++output) packed.unpack_output(output, &weights[output * matrix.columns]);
+  const PackedReader reader(packed);
+  for (int64_t block = 0; block < matrix.columns / kBlock; ++block)
+    reader.widen_block(block, [&](int column, int vector, Floats wide) {
+      write(&weights[(block * kBlock + column) * kStrip + vector * kLanes],
+            __builtin_convertvector(Words(wide) >> 16, Shorts));
+    });
+  for (const Outlier& outlier : packed.outliers)
+    if (outlier.is_inside(matrix.columns)) weights[int64_t(outlier.column) * kStrip + outlier.output] = outlier.value;
   const auto planes = dense_planes<BFloat>(matrix);
-  for (int64_t column = 0; column < matrix.columns; ++column) {
-    BFloat* line = writable(planes.at(strip * kStrip, column));
-    for (int output = 0; output < kStrip; ++output) line[output] = weights[output * matrix.columns + column];
-  }
+  for (int64_t column = 0; column < matrix.columns; ++column)
+    std::copy_n(&weights[column * kStrip], kStrip, writable(planes.at(strip * kStrip, column)));
   *writable(matrix.codebooks + strip) = {};
 }
 
@@ -89,7 +113,6 @@ void PackedStrip::unpack_output(int output, BFloat* weights) const {
 }
 
 void pack(const Matrix& matrix) {
-  if (matrix.columns % kBlock) return;
   parallel_for(divide_up(matrix.rows, kStrip), [&](int64_t strip) {
     if (!is_packed(matrix, strip)) pack_strip(matrix, strip);
   });

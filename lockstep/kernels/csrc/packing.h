@@ -36,10 +36,10 @@ struct Outlier {
 constexpr int64_t most_outliers(int64_t columns) { return columns * kStrip / 64; }
 
 inline bool is_packed(const Matrix& matrix, int64_t strip) {
-  return matrix.codebooks && matrix.codebooks[strip].is_used && matrix.columns % kBlock == 0;
+  return matrix.codebooks && matrix.codebooks[strip].is_used;
 }
 
-// Whatever a codebook and its strip hold, reading them through this stays inside the strip.
+// The matrix has whole blocks. Whatever a codebook and its strip hold, reading through this stays inside the strip.
 struct PackedStrip {
   const Codebook& codebook;
   int64_t columns;
