@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -40,7 +42,7 @@ class DecoderConfig:
     post_norms: bool = False  # Normalise each branch's output before it joins the residual stream.
     qk_norm: bool = False  # An RMS norm on each query and key head, before rope.
 
-    activation: Literal["gelu", "gelu_tanh", "relu", "silu"]
+    activation: Activation
     gated: bool
     qkv_bias: bool = False
     attention_output_bias: bool = False

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lockstep.kernels.linear import linear
 from lockstep.kernels.matrix import Matrix
+from lockstep.kernels.ops import round_up
 from lockstep.kernels.quantized import BITS, GROUP
 from lockstep.models.config import DecoderConfig
 from lockstep.models.decoder import Block, TransformerDecoder
@@ -25,7 +26,7 @@ class Shard:
 
     def of(self, size: int, unit: int = 1) -> range:
         """This rank's share of `size` items, as even as cuts at multiples of `unit` allow."""
-        units = -(-size // unit)
+        units = round_up(size, unit) // unit
         start, stop = (units * rank // self.ranks * unit for rank in (self.rank, self.rank + 1))
         return range(start, min(stop, size))
 

@@ -3,11 +3,10 @@
 import math
 import reprlib
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
+from lockstep.models.config import Activation
 from lockstep.models.errors import CheckpointError
-
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
