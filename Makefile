@@ -3,12 +3,14 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := .venv-oldest
+DEMO := lockstep generate --model HuggingFaceTB/SmolLM2-135M-Instruct --compile aot --backend cpu \
+	--chat --temperature 0 --max-tokens 200 "Why is the sky blue?"
 
-.PHONY: demo test lint sanitize portable bench
+.PHONY: demo test lint oldest gpu-check sanitize portable bench
 
 demo: $(VENV)/.core
-	$(BIN)/lockstep generate --model HuggingFaceTB/SmolLM2-135M-Instruct --compile aot --backend cpu \
-		--chat --temperature 0 --max-tokens 200 "Why is the sky blue?"
+	$(BIN)/$(DEMO)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
@@ -17,6 +19,22 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# This runs the demo and the tests below with the lowest version of every dependency that pyproject.toml allows.
+OLDEST_TESTS := tests/kernels tests/models tests/gpu_check $(wildcard tests/engine/test_step_*.py) \
+	tests/engine/test_backends.py tests/engine/test_constraints.py tests/apps
+oldest: $(OLDEST)/.floors
+	$(OLDEST)/bin/python tests/floors.py --check
+	$(OLDEST)/bin/$(DEMO)
+	$(OLDEST)/bin/python -m pytest $(OLDEST_TESTS)
+
+# This runs from the checkout and installs nothing. Unless PYTHON is given, it prefers the Python of $(VENV).
+OUTPUT ?= build/gpu-check
+ifeq ($(origin PYTHON),file)
+gpu-check: PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+endif
+gpu-check:
+	$(PYTHON) -m bench.gpu_check --output "$(OUTPUT)"
 
 # Every comparison with the peers, and then the tables and plots of docs/performance.md.
 bench: $(VENV)/.bench
@@ -34,7 +52,21 @@ sanitize: $(VENV)/.dev portable-races
 
 # Checks the kernels for each instruction set against naive loops. It needs an x86-64 machine and Debian's
 # g++-aarch64-linux-gnu and qemu-user. QEMU has no AVX-512, so those targets run only on a CPU that has it.
-portable: $(addprefix portable-,x86-64 avx2 avx-vnni avx512 avx512-vnni neon neon-dotprod)
+# A target that this CPU cannot run is only compiled, and `make portable` fails with its name once the others have run.
+# PORTABLE chooses the targets, as in `make portable PORTABLE="x86-64 avx2 neon"`.
+PORTABLE ?= x86-64 avx2 avx-vnni avx512 avx512-vnni neon neon-dotprod
+NEEDS.avx2 := avx2
+NEEDS.avx-vnni := avx_vnni
+NEEDS.avx512 := avx512bw
+NEEDS.avx512-vnni := avx512_vnni
+unsupported = $(if $(NEEDS.$1),$(if $(shell grep -wm1 $(NEEDS.$1) /proc/cpuinfo),,$1))
+SKIPPED = $(strip $(foreach target,$(PORTABLE),$(call unsupported,$(target))))
+
+# A skipped target fails at once if it was asked for alone. Under `portable`, the failure waits until the end.
+SKIP_STATUS = 1
+portable: SKIP_STATUS = 0
+portable: $(addprefix portable-,$(PORTABLE))
+	$(if $(SKIPPED),@echo "Skipped on this CPU: $(SKIPPED). Set PORTABLE to choose the targets." >&2; exit 1)
 
 portable-x86-64: TARGET = -march=x86-64
 portable-avx2: TARGET = -march=haswell
@@ -44,18 +76,15 @@ portable-avx512-vnni: TARGET = -march=cascadelake
 portable-neon: TARGET = -march=armv8-a -static
 portable-neon-dotprod: TARGET = -march=armv8.2-a+dotprod -static
 portable-races: TARGET = -march=native -O1 -g1 -fsanitize=thread
-portable-avx2: NEEDS = avx2
-portable-avx-vnni: NEEDS = avx_vnni
-portable-avx512: NEEDS = avx512bw
-portable-avx512-vnni: NEEDS = avx512_vnni
 portable-neon portable-neon-dotprod: CXX = aarch64-linux-gnu-g++
 portable-neon portable-neon-dotprod: EMULATOR = qemu-aarch64
 
 portable-%:
+	$(if $(TARGET),,$(error $* is not a portable target))
 	mkdir -p build
 	$(CXX) -std=c++20 -O2 -ffp-contract=off -fno-math-errno -pthread $(TARGET) -Ilockstep/kernels/csrc -o build/$@ \
 		tests/kernels/portable.cpp $(filter-out %/ops.cpp,$(wildcard lockstep/kernels/csrc/*.cpp))
-	$(if $(NEEDS),$(if $(shell grep -wm1 $(NEEDS) /proc/cpuinfo),,@echo "not run: no $(NEEDS) for")) $(EMULATOR) build/$@
+	$(if $(call unsupported,$*),@echo "Skipped $*: this CPU lacks $(NEEDS.$*)." >&2; exit $(SKIP_STATUS),$(EMULATOR) build/$@)
 
 $(VENV)/.core: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -65,6 +94,18 @@ $(VENV)/.core: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.core
 	$(BIN)/pip install -e ".[dev]"
+	touch $@
+
+# The stamp is named after the interpreter, so that another PYTHON starts the environment afresh.
+$(OLDEST)/.$(notdir $(PYTHON)):
+	$(PYTHON) -m venv --clear $(OLDEST)
+	touch $@
+
+# Without build isolation, Lockstep is built by the oldest setuptools too.
+$(OLDEST)/.floors: $(OLDEST)/.$(notdir $(PYTHON)) pyproject.toml tests/floors.py
+	$(OLDEST)/bin/python tests/floors.py > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/pip install --no-compile -c $(OLDEST)/floors.txt setuptools
+	$(OLDEST)/bin/pip install --no-compile -c $(OLDEST)/floors.txt --no-build-isolation -e ".[dev]"
 	touch $@
 
 # llama-cpp-python compiles llama.cpp for this CPU, which takes a few minutes.

@@ -1,12 +1,16 @@
 """Tiny random checkpoints of every family, written to a folder as their publishers would write them."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 from safetensors.numpy import save_file
+
+TRANSFORMERS_4 = version("transformers").startswith("4.")  # It is the oracle in `make oldest`.
 
 _ROTARY = {
     "hidden_size": 64,
@@ -47,6 +51,13 @@ GLM_TOKENS = {
 
 # Each word is merged from the left, one letter at a time. "Ġ" is the byte-level spelling of a space.
 _WORDS = "Ġthe Ġsea Ġis Ġand Ġof Ġto Ġcomputer Ġcold Ġtea Ġgreen er ing The It ĊĊ Ġwater"
+
+
+def require_transformers_5(because):
+    """Skip a comparison in which Lockstep follows version 5, and version 4 does something else."""
+    __tracebackhide__ = True
+    if TRANSFORMERS_4:
+        pytest.skip(f"needs transformers 5, because version 4 {because}")
 
 
 def write_tiny(family, folder, *, tokenizer=True, dtype=torch.float32, seed=0, max_shard_size=None, **config_overrides):

@@ -1,16 +1,15 @@
-"""Runs the Python snippets of each page in order, with nothing compiled in the background."""
+"""Runs the Python snippets of each page in order, on the CPU and with nothing compiled in the background."""
 
 import json
 import re
-from functools import partial
 from pathlib import Path
 
 import pytest
 
-from bench.soak import serving
 from lockstep import Engine
 from tests.engine.support import QUIET, SMOL
 from tests.engine.test_parallel import LOOPBACK, free_port
+from tests.extras import needs, require
 
 pytestmark = pytest.mark.hub
 
@@ -25,7 +24,8 @@ NEED_SETUP = {"lm-eval.md", "ray.md", "server.md", "tensor-parallel.md"}
 
 @pytest.fixture
 def run(monkeypatch):
-    monkeypatch.setattr(Engine, "load", partial(Engine.load, **QUIET))
+    load = Engine.load
+    monkeypatch.setattr(Engine, "load", lambda model, **options: load(model, **QUIET | options | {"device": "cpu"}))
 
     def run(page, old="", new="", **variables):
         exec(compile("\n".join(SNIPPETS[page]).replace(old, new), page, "exec"), variables)
@@ -36,12 +36,18 @@ def run(monkeypatch):
 
 @pytest.mark.parametrize("page", sorted(SNIPPETS.keys() - NEED_SETUP))
 def test_page(run, page, capsys):
+    if page == "decoding.md":
+        require("constrained")
     run(page)
     assert capsys.readouterr().out.strip()
 
 
+@needs("serve")
 def test_server_page(run):
-    with serving(["--model", SMOL, "--compile", "eager", "--max-seq-len", "64"]) as (_, url):
+    pytest.importorskip("openai", reason="needs the openai client")
+    from bench.soak import serving
+
+    with serving(["--model", SMOL, "--compile", "eager", "--device", "cpu", "--max-seq-len", "64"]) as (_, url):
         assert run("server.md", "http://127.0.0.1:8000", url)["reply"].choices[0].message.content
 
 
@@ -53,11 +59,13 @@ def test_tensor_parallel_page_as_one_rank(run, monkeypatch):
     assert page["out"].text and page["loss"].allclose(expected)
 
 
+@needs("ray")
 def test_ray_page(run, capsys):
-    run("ray.md", "workers=", 'compile="eager", workers=')
+    run("ray.md", "workers=", 'compile="eager", device="cpu", workers=')
     assert capsys.readouterr().out.split()[-1] == "1"  # Paris
 
 
+@needs("eval")
 def test_lm_eval_page_on_a_local_task(run, tmp_path, monkeypatch):
     from lm_eval.tasks import TaskManager
 

@@ -9,6 +9,7 @@ import torch
 
 from lockstep import Engine
 from tests.engine.support import GPT2, QUIET, SMOL, assert_near, in_transformers, logprobs_of
+from tests.extras import needs
 
 pytestmark = pytest.mark.hub
 
@@ -66,6 +67,7 @@ def test_speculation(run):
     assert example.stats["accepted"] > 8
 
 
+@needs("constrained")
 def test_constrained(run):
     example = run("constrained")
     assert {name: type(value) for name, value in example.record.items()} == {"city": str, "coastal": bool}

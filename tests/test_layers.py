@@ -82,7 +82,7 @@ with lockstep.Engine.load(sys.argv[1], compile="eager", device="cpu", threads=3,
 check("generating")
 if sys.argv[2] == "without":
     try:
-        lockstep.Engine.load(sys.argv[1], backend="triton")
+        lockstep.Engine.load(sys.argv[1], backend="triton", device="cpu")
     except lockstep.BuildError as error:
         print(error)
 """

@@ -12,10 +12,11 @@ from io import StringIO
 from unittest.mock import patch
 
 import pytest
+import typer
 
 from lockstep.apps.cli import main
 
-QUICK = {"compile": "eager", "threads": 1}
+QUICK = {"compile": "eager", "threads": 1, "device": "cpu"}
 
 
 def strict_json(text):
@@ -32,8 +33,8 @@ def write_jsonl(path, rows):
 
 
 def on(folder):
-    """The flags that load a checkpoint quickly."""
-    return "--model", folder, "--compile", "eager", "--threads", 1
+    """The flags that load a checkpoint quickly, on the CPU."""
+    return "--model", folder, "--compile", "eager", "--threads", 1, "--device", "cpu"
 
 
 @dataclass
@@ -53,8 +54,15 @@ class Outcome:
         assert line.startswith("lockstep: error: ") and cause in line, line
 
 
+def require_typer():
+    """In a checkout that was never installed, nothing has enforced the floor of typer."""
+    if not hasattr(typer, "TyperException"):
+        pytest.skip(f"the command line needs a newer typer than {typer.__version__}")
+
+
 def run(*arguments, stdin=b""):
     """`stdin` is bytes or an open file."""
+    require_typer()
     out, err = StringIO(), StringIO()
     with tempfile.TemporaryFile() as piped:
         if isinstance(stdin, bytes):
@@ -72,6 +80,7 @@ def run(*arguments, stdin=b""):
 
 
 def spawn(*arguments, **options):
+    require_typer()
     command = [sys.executable, "-m", "lockstep", *map(str, arguments)]
     return subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, **options)
 

@@ -4,14 +4,20 @@ import json
 import runpy
 import sys
 
-import lm_eval
 import pytest
+
+from tests.extras import require
+
+require("eval")
+
+import lm_eval
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import model_registry
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from lockstep.apps.harness import LockstepLM
+from tests.apps.commands import QUICK
 
 MAX_LENGTH = 48
 DOCUMENTS = [
@@ -60,7 +66,7 @@ def tasks(tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(tiny):
     folder = str(tiny().folder)
-    ours = LockstepLM(folder, max_length=MAX_LENGTH, compile="eager", threads=1)
+    ours = LockstepLM(folder, max_length=MAX_LENGTH, **QUICK)
     with ours.engine:
         yield ours, HFLM(folder, max_length=MAX_LENGTH, device="cpu", dtype="float32")
 
@@ -101,7 +107,7 @@ def test_contexts_around_the_limit(models):
 
 
 def test_a_shared_context_is_computed_once(tiny):
-    model = LockstepLM(str(tiny().folder), compile="eager", threads=1, enable_prefix_caching=False)
+    model = LockstepLM(str(tiny().folder), enable_prefix_caching=False, **QUICK)
     with model.engine as engine:
         model.loglikelihood(requests(*[("x" * 100, choice) for choice in (" sea is", " tea is", " cold", " green")]))
         assert 100 < engine.stats()["prefill_tokens"] < 110
@@ -124,7 +130,7 @@ def test_settings_that_cannot_be_kept_are_refused(models, settings, words):
 def test_the_command_line(models, tiny, tasks, tmp_path, monkeypatch):
     arguments = f"pretrained={tiny().folder},max_length={MAX_LENGTH},compile=eager,threads=1"
     flags = ["--model", "lockstep", "--model_args", arguments, "--tasks", str(tasks / "rolling.yaml")]
-    monkeypatch.setattr(sys, "argv", ["harness", *flags, "--output_path", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", ["harness", *flags, "--device", "cpu", "--output_path", str(tmp_path)])
     monkeypatch.delitem(model_registry._objs, "lockstep")  # The program must register it itself.
     # Indexing the thousands of tasks that come with the harness would take most of this file's time.
     index = TaskManager.__init__

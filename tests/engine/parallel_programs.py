@@ -18,6 +18,7 @@ from torch import distributed
 
 from lockstep import Engine, SamplingParams, vocab_parallel_cross_entropy
 from lockstep.models.ranks import Ranks
+from tests.extras import installed
 
 PROMPT = "The sea is cold and the tea is green and the sea is"
 RANK = int(os.environ.get("RANK", 0))
@@ -53,7 +54,6 @@ def features(engine):
         "tensors": seeded(top_k=20, **tensors),
         "no tensors": seeded(max_tokens=0, **tensors),
         "dola": seeded(dola_layers=[0, 1], repetition_penalty=1.2),
-        "regex": seeded(regex="[a-z]{4} [0-9]{3}"),
     }
     results = {name: plain(engine.generate(PROMPT, params)) for name, params in requests.items()}
     results["beams"] = plain(engine.beam_search(PROMPT, seeded(), beams=3, max_tokens=6))
@@ -65,11 +65,17 @@ def features(engine):
     return results | {"updated": basics(engine)}
 
 
+def constrained(engine):
+    """Both ranks run every case before any test can skip, so this one does nothing without the extra."""
+    return plain(engine.generate(PROMPT, seeded(regex="[a-z]{4} [0-9]{3}"))) if installed("constrained") else None
+
+
 def cases(folders):
     """For each name: the model, the options of `Engine.load`, and what to run."""
     llama, gemma, quantised = folders
     return {
         "llama": (llama, {}, features),
+        "regex": (llama, {}, constrained),
         "gemma": (gemma, {"prefill_chunk": 5, "max_batch": 2}, basics),
         "reference": (gemma, {"backend": "reference"}, basics),
         "int8": (llama, {"weights": "int8"}, basics),

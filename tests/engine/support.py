@@ -6,6 +6,7 @@ import threading
 import torch
 
 from lockstep import SamplingParams
+from tests.checkpoints import TRANSFORMERS_4
 
 GPT2, SMOL, SMOL_360 = (
     "openai-community/gpt2",
@@ -20,7 +21,8 @@ PATIENCE = 60  # Seconds. Only a hang takes this long.
 def in_transformers(name):
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    dtype = {"torch_dtype" if TRANSFORMERS_4 else "dtype": torch.float32}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, **dtype).requires_grad_(False)
 
 
 def greedy(max_tokens=8, **fields):

@@ -258,7 +258,7 @@ SCRIPT = """
 import os, sys
 from lockstep import Engine, SamplingParams
 
-engine = Engine.load(sys.argv[1], compile="eager", threads=1)
+engine = Engine.load(sys.argv[1], compile="eager", threads=1, device="cpu")
 streams = [engine.stream([1], SamplingParams(ignore_eos=True)) for _ in range(200)]
 if not os.fork():
     for call in (lambda: engine.generate([1]), streams[-1].__next__):

@@ -6,7 +6,10 @@ import pytest
 
 from lockstep import SamplingParams
 from tests.engine.support import joined
+from tests.extras import needs
 from tests.models.conftest import write_sentencepiece
+
+pytestmark = needs("constrained")
 
 SCHEMA = {
     "type": "object",

@@ -19,6 +19,7 @@ from lockstep.models.loading import architecture_of
 from lockstep.models.sharding import Shard, shard_config
 from tests.engine import parallel_programs as programs
 from tests.engine.parallel_programs import PROMPT, basics, load, plain, seeded
+from tests.extras import require
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -104,6 +105,8 @@ def test_two_ranks_under_torchrun_give_the_results_of_one_with_half_its_weights(
 
 @pytest.mark.parametrize("case", programs.cases([None] * 3))
 def test_features_and_formats_match_one_rank(ranks, folders, case):
+    if case == "regex":
+        require("constrained")
     model, options, run = programs.cases(folders)[case]
     with load(model, **options) as engine:
         assert_close(ranks[0][case], run(engine), 1e-3)

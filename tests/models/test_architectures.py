@@ -11,7 +11,7 @@ import transformers
 from lockstep.models.checkpoint import Checkpoint
 from lockstep.models.errors import CheckpointError
 from lockstep.models.families import read_architecture
-from tests.checkpoints import FAMILIES, write_tiny_glm
+from tests.checkpoints import FAMILIES, require_transformers_5, write_tiny_glm
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 8192}
@@ -66,6 +66,10 @@ def rotary_embedding(config):
 
 @pytest.mark.parametrize("settings", CONFIGS, ids=lambda settings: "-".join([settings["model_type"], *settings]))
 def test_defaults_and_spellings_are_those_of_transformers(settings):
+    if settings["model_type"] in ("mistral", "gemma3_text"):
+        require_transformers_5("keeps this family's head size or rope under other names")
+    if "rope_parameters" in settings or "truncate" in (settings.get("rope_scaling") or {}):
+        require_transformers_5("ignores these rope settings")
     ours = read_architecture(settings).config
     theirs = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
     assert (ours.vocab_size, ours.dim, ours.hidden_dim) == (

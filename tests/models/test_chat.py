@@ -6,7 +6,7 @@ import transformers
 
 from lockstep.models.checkpoint import Checkpoint
 from lockstep.models.tokenizer import load_tokenizer
-from tests.checkpoints import BOS_ID, update_json
+from tests.checkpoints import BOS_ID, require_transformers_5, update_json
 
 MESSAGES = [
     {"role": "system", "content": "Be <brief> & kind, é"},
@@ -41,7 +41,9 @@ def encode_in_transformers(reference):
     return reference.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
 
 
-def test_encodes_as_transformers_does(tokenizer, reference):
+def test_encodes_as_transformers_does(tokenizer, reference, kind):
+    if kind == "converted":
+        require_transformers_5("adds a space after every special token")
     if reference.chat_template:
         assert tokenizer.encode_chat(MESSAGES) == encode_in_transformers(reference)
     else:

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from lockstep import load_model
-from tests.checkpoints import FAMILIES, VOCAB_SIZE, update_json, write_tiny_glm
+from tests.checkpoints import FAMILIES, VOCAB_SIZE, require_transformers_5, update_json, write_tiny_glm
 
 TOKENS = torch.randint(VOCAB_SIZE, (2, 24), generator=torch.Generator().manual_seed(0))
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -59,6 +59,8 @@ def test_logits(tiny, family, backend):
 
 @pytest.mark.parametrize(("family", "options"), OPTIONS)
 def test_options(tiny, family, options, backend):
+    if options.get("rope_scaling") == LONGROPE:
+        require_transformers_5("refuses rope_type for Phi-3")
     checkpoint = tiny(family, **options)
     assert_same_logits(checkpoint.folder, checkpoint.model, backend)
 
@@ -76,6 +78,7 @@ def test_cached_steps_cross_the_window(tiny, family, backend):
 
 @pytest.mark.parametrize("kind", ROPES)
 def test_rope_spellings(tiny, tmp_path, kind, backend):
+    require_transformers_5("ignores rope_parameters")
     checkpoint = tiny(rope_parameters={"rope_type": kind, "rope_theta": 500.0} | ROPES[kind])
     logits = load_model(checkpoint.folder, backend=backend)(TOKENS)
     assert_close(logits, checkpoint.model(TOKENS).logits)

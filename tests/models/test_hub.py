@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download, utils
 
 from lockstep.models.checkpoint import Checkpoint
 from lockstep.models.errors import CheckpointError
@@ -61,7 +61,15 @@ def digest(data):
 def point_at(monkeypatch, port):
     endpoint = f"http://127.0.0.1:{port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in (constants, file_download):  # Old versions of the library keep a copy in the second.
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+
+
+def forget_connections():
+    """Before version 1, the library reads HF_HUB_OFFLINE only when it makes its HTTP client."""
+    if hasattr(utils, "reset_sessions"):
+        utils.reset_sessions()
 
 
 @pytest.fixture
@@ -75,7 +83,9 @@ def hub(tiny, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        forget_connections()
         yield server
+        forget_connections()
         server.shutdown()
 
 
@@ -142,5 +152,6 @@ def test_each_reason_for_not_finding_a_model_is_one_line(hub, disconnect, monkey
     with pytest.raises(CheckpointError, match=r"^'someone/tiny' .* downloading it failed: .*\Z"):
         Checkpoint.open(NAME)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    forget_connections()
     with pytest.raises(CheckpointError, match=r"^'someone/tiny' .* HF_HUB_OFFLINE .*\Z"):
         Checkpoint.open(NAME)

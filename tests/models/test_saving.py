@@ -55,7 +55,7 @@ def test_tied_sharded_and_narrow_checkpoints(tiny, tmp_path, family, options):
 
 
 def test_the_tokenizer_comes_along(tiny, saved):
-    chat, options = [{"role": "user", "content": "The sea"}], {"compile": "eager", "threads": 1}
+    chat, options = [{"role": "user", "content": "The sea"}], {"compile": "eager", "threads": 1, "device": "cpu"}
     with Engine.load(saved, **options) as engine, Engine.load(tiny().folder, weights="int4", **options) as original:
         assert engine.score(chat, " is cold") == original.score(chat, " is cold")
 

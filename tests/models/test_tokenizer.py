@@ -10,7 +10,7 @@ from lockstep.models.checkpoint import Checkpoint
 from lockstep.models.errors import CheckpointError
 from lockstep.models.special_ids import SpecialIds, special_ids
 from lockstep.models.tokenizer import load_tokenizer
-from tests.checkpoints import BOS_ID, EOS_ID, GLM_TOKENS, update_json, write_tiny_glm
+from tests.checkpoints import BOS_ID, EOS_ID, GLM_TOKENS, require_transformers_5, update_json, write_tiny_glm
 
 PLAIN = [
     "green",
@@ -47,7 +47,9 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny().folder, tmp_path / "model")
 
 
-def test_encodes_and_decodes_as_transformers_does(tokenizer, reference):
+def test_encodes_and_decodes_as_transformers_does(tokenizer, reference, kind):
+    if kind in ("legacy sentencepiece", "converted"):
+        require_transformers_5("adds a space before a leading space")
     assert tokenizer.vocab_size == len(reference)
     for text in texts(PLAIN + ADDED):
         assert tokenizer.encode(text, False) == reference.encode(text, add_special_tokens=False), text

@@ -13,6 +13,7 @@ from lockstep.apps.cli.console import show
 from lockstep.apps.cli.options import LoadOptions
 from lockstep.apps.cli.sampling import SamplingOptions
 from tests.apps.commands import QUICK, on, run, spawn, strict_json
+from tests.extras import needs
 
 SHORT = "--max-tokens", 12, "--seed", 3
 PARAMS = SamplingParams(max_tokens=12, seed=3)
@@ -46,8 +47,10 @@ def test_every_sampling_field_is_a_flag_with_the_same_default():
         ("--logit-bias 7=9 --logit-bias 8=9.5", {"logit_bias": {7: 9, 8: 9.5}}),
         ("--logit-bias 7=99 --stop-token-ids 6,7", {"logit_bias": {7: 99}, "stop_token_ids": [6, 7]}),
         ("--logit-bias 7=99 --stop-sequences 7,7", {"logit_bias": {7: 99}, "stop_sequences": [[7, 7]]}),
-        ("--regex a{3}bc+ --stop b", {"regex": "a{3}bc+", "stop": "b"}),
-        ('--json-schema {"type":"boolean"}', {"json_schema": {"type": "boolean"}}),
+        pytest.param("--regex a{3}bc+ --stop b", {"regex": "a{3}bc+", "stop": "b"}, marks=needs("constrained")),
+        pytest.param(
+            '--json-schema {"type":"boolean"}', {"json_schema": {"type": "boolean"}}, marks=needs("constrained")
+        ),
         ("--dola-layers 0,1 --repetition-penalty 1.3", {"dola_layers": [0, 1], "repetition_penalty": 1.3}),
         ("--draft ngram --no-enable-prefix-caching", {}),
     ],
@@ -81,12 +84,14 @@ def test_glm_fills_blanks(glm):
             assert row["logprobs"] == engine.fill(prompt, PARAMS, **options).logprobs
 
 
+@needs("constrained")
 def test_prompt_from_a_pipe_and_schema_from_a_file(model, engine, tmp_path):
     (schema := tmp_path / "schéma 1.json").write_text('{"const":\r\n"é"}', encoding="utf-16")
     [row] = run("generate", *model, "--json", "--json-schema", schema, stdin="a\r\nb\r\n".encode("utf-16")).rows
     assert (strict_json(row["text"]), row["prompt_token_ids"]) == ("é", engine.encode("a\nb"))
 
 
+@needs("constrained")
 def test_output_is_not_markup(model):
     assert run("generate", *model, "--regex", r"\[bold\]:smile:\[/x\]", "It").out == "[bold]:smile:[/x]\n"
 
@@ -124,7 +129,7 @@ def test_only_rank_zero_prints(model, monkeypatch):
         ("It --weights int3", "int3"),
         ("It --logit-bias 7", "ID=BIAS"),
         ("It --stop-token-ids a", "--stop-token-ids"),
-        ("It --regex (", "regex"),
+        pytest.param("It --regex (", "regex", marks=needs("constrained")),
         ("It --json-schema missing.json", "missing.json: No such file"),
         ("It --model /no/such/model", "/no/such/model"),
         ("It --max-seq-len 2", "max_seq_len"),

@@ -9,9 +9,13 @@ import pytest
 
 from lockstep import Engine, SamplingParams
 from tests.apps.commands import QUICK, count_lines, on, read_jsonl, run, wait_until, write_jsonl
+from tests.extras import require
 
-ray = pytest.importorskip("ray")
-stages = pytest.importorskip("lockstep.apps.ray")
+require("ray")
+
+import ray
+
+from lockstep.apps import ray as stages
 
 ROWS = [{"id": index, "prompt": "The sea" + " is" * (index % 5)} for index in range(96)]
 SAMPLING = "--max-tokens", 24, "--seed", 7
@@ -37,7 +41,8 @@ def descendants():
 
 def test_a_local_ray_stays_on_loopback_and_has_no_api_server():
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
-    sockets = [socket for process in descendants() for socket in process.net_connections()]
+    connections = getattr(psutil.Process, "net_connections", None) or psutil.Process.connections  # psutil 6 renamed it.
+    sockets = [socket for process in descendants() for socket in connections(process)]
     addresses = [ipaddress.ip_address(end.ip) for socket in sockets for end in (socket.laddr, socket.raddr) if end]
     assert addresses and all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
     assert not any(word.endswith("dashboard.py") for process in descendants() for word in process.cmdline())

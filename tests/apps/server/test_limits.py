@@ -5,9 +5,15 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 import torch
+
+from tests.extras import require
+
+require("serve")
+pytest.importorskip("openai", reason="needs the openai client")
+
+import openai
 
 import lockstep.apps
 from lockstep import SamplingParams

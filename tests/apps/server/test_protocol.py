@@ -4,10 +4,16 @@ import json
 import re
 from typing import Literal
 
-import openai
-import pydantic
 import pytest
 import torch
+
+from tests.extras import needs, require
+
+require("serve")
+pytest.importorskip("openai", reason="needs the openai client")
+
+import openai
+import pydantic
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -140,6 +146,7 @@ def test_a_reply_can_be_sent_back_and_chat_runs_until_the_cache_is_full(served):
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (128, "length")
 
 
+@needs("constrained")
 def test_constrained_output(served):
     class Water(pydantic.BaseModel):
         kind: Literal["sea", "tea"]
@@ -189,7 +196,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias", "token ids"),
         ({"prompt": "a", "logit_bias": {"999": 1}}, "logit_bias", "999"),
         ({"prompt": "a", "stream_options": {}}, "stream_options", "needs stream"),
-        ({"prompt": "a", "structured_outputs": {"regex": "("}}, None, "regex is not valid"),
+        pytest.param(
+            {"prompt": "a", "structured_outputs": {"regex": "("}},
+            None,
+            "regex is not valid",
+            marks=needs("constrained"),
+        ),
     ],
 )
 def test_mistakes_are_named(served, body, param, words):

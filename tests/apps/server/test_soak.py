@@ -1,8 +1,17 @@
+from functools import partial
+
+from lockstep import Engine
+from tests.extras import require
+
+require("serve")
+
 from bench import soak
 
 
-def test_a_short_soak(tiny):
+def test_a_short_soak(tiny, monkeypatch):
     """Through the real command, which SIGTERM must end with status 0."""
+    monkeypatch.setattr(Engine, "load", partial(Engine.load, device="cpu"))
+    monkeypatch.setattr(soak, "serving", lambda flags, serving=soak.serving: serving([*flags, "--device=cpu"]))
     flags = f"--model {tiny().folder} --compile eager --threads 1 --seconds 30 --requests 5 --cases 24"
     tally = soak.soak(soak.parse(flags.split()))
     assert tally.faults == []
