@@ -88,6 +88,10 @@ def run_product(rows: int, outputs: int, columns: int, bits: int) -> None:
     torch.ops.lockstep.triton_quantized_product(torch.empty(rows, columns), codes, scales)
 
 
+def run_logits(rows: int, vocab: int, columns: int, dtype: torch.dtype) -> None:
+    torch.ops.lockstep.triton_dense_product(torch.empty(rows, columns), torch.empty(vocab, columns, dtype=dtype))
+
+
 def cases() -> Iterator[tuple[str, Callable[[], None]]]:
     yield "sample 50,257 fp16, given q", partial(run_sample, 50_257, torch.float16, explicit=True)
     yield "sample 151,936 fp32", partial(run_sample, 151_936, torch.float32)
@@ -110,6 +114,8 @@ def cases() -> Iterator[tuple[str, Callable[[], None]]]:
             f"{phase} Gemma-2-9B fp32, masked",
             partial(run, 16, 8, 256, torch.float32, masked=True, softcap=50.0),
         )
+        yield f"{phase} logits bf16 151,936 x 4096", partial(run_logits, tokens, 151_936, 4096, bf16)
+        yield f"{phase} logits fp16 50,257 x 768", partial(run_logits, tokens, 50_257, 768, torch.float16)
         for bits in 8, 4:
             yield f"{phase} int{bits} 4096 x 4096", partial(run_product, tokens, 4096, 4096, bits)
             yield f"{phase} int{bits} 3072 x 576", partial(run_product, tokens, 3072, 576, bits)

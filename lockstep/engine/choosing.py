@@ -12,6 +12,7 @@ from lockstep.engine.jobs import Rows, Sampling
 from lockstep.engine.params import SamplingParams
 from lockstep.engine.processors import Processor
 from lockstep.engine.results import TopLogprobs
+from lockstep.engine.runtime import Runtime
 from lockstep.kernels.ops import Backend
 from lockstep.kernels.sample import CUTOFF, MODES, Draw, log_probabilities, sample
 
@@ -51,11 +52,6 @@ def top_logprobs(logits: Tensor, summary: Tensor, count: int, temperature: float
     return [list(zip(*row, strict=True)) for row in zip(best.indices.tolist(), values.tolist(), strict=True)]
 
 
-def check_finite(logprob: float, cause: str = "the model's logits hold NaN or infinity") -> None:
-    if math.isnan(logprob):
-        raise FloatingPointError(cause)
-
-
 class Chooser:
     """The step has already sampled from the raw logits. This samples again only if something changes them."""
 
@@ -65,9 +61,9 @@ class Chooser:
         sampling: Sampling,
         masks: list[Processor],
         prompt_length: int,
-        backend: Backend,
+        runtime: Runtime,
     ) -> None:
-        self.params, self.sampling, self.backend = params, sampling, backend
+        self.params, self.sampling, self.runtime = params, sampling, runtime
         self.masks, self.adjustments = masks, processors.adjustments(params, prompt_length)
         self._mode = MODES.index(params.logprobs_mode)
         self._keeps_scores = params.return_scores or bool(params.stopping_criteria)
@@ -81,7 +77,7 @@ class Chooser:
     def choose(self, tokens: list[int], rows: Rows, row: int, process: Processor | None = None) -> Choice:
         """Sample the token after `tokens`. A method can put its own `process` in place of the usual one."""
         token, logprobs = rows.drawn(row)
-        check_finite(logprobs[0])
+        self.runtime.check_finite(logprobs[0])
         if self._plain and process is None:
             return Choice(token, logprobs[self._mode])
         logits, summary = rows.logits[row, None], rows.summary[row, None]
@@ -100,11 +96,9 @@ class Chooser:
         return self._describe(token, rows, row, processed)
 
     def _draw_again(self, tokens: list[int], scores: Tensor) -> tuple[int, Tensor]:
-        draw = draw_from(scores, self.sampling, len(tokens), self.backend)
-        check_finite(
-            draw.logprobs[0, 0].item(),
-            "the penalties, masks and processors left no token, or made a score NaN",
-        )
+        draw = draw_from(scores, self.sampling, len(tokens), self.runtime.backend)
+        if math.isnan(draw.logprobs[0, 0].item()):
+            raise FloatingPointError("the penalties, masks and processors left no token, or made a score NaN")
         return int(draw.tokens), draw.summary
 
     def _describe(self, token: int, rows: Rows, row: int, processed: Callable[[], tuple[Tensor, Tensor]]) -> Choice:

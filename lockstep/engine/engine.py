@@ -43,7 +43,7 @@ class Engine:
     def __init__(self, started: Started) -> None:
         self._started: Started | None = started
         self._worker = started.worker
-        self._close = weakref.finalize(self, started.close)
+        self._close = weakref.finalize(self, started.worker.close)
 
     @classmethod
     def load(
@@ -239,7 +239,7 @@ class Engine:
             "weights": runtime.model._storage.blocks,
             "weight_bytes": size,
             "packed_weight_bytes": size - sum(matrix.spare_bytes for matrix in matrices),
-            "cache_dtype": started.cache_dtype,
+            "cache_dtype": runtime.cache_dtype,
             "threads": started.threads,
             "rank": runtime.rank,
             "ranks": runtime.ranks,

@@ -59,7 +59,7 @@ class Generation(Job[Completion]):
         masks = processors.masks(self.params, len(self.prompt), self.request.stop_ids)
         masks += [self.request.grammar()] if self.request.grammar else []
         sampling = sampling_for(self.params, seed, self.runtime.vocab_size)
-        return Chooser(self.params, sampling, masks, len(self.prompt), self.runtime.backend)
+        return Chooser(self.params, sampling, masks, len(self.prompt), self.runtime)
 
     def steps(self, slots: list[Slot]) -> Steps[Completion]:
         if self.finish_reason is None:

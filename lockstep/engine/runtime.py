@@ -1,5 +1,6 @@
 """What an engine's requests share."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from lockstep.engine.slots import Lane
+from lockstep.kernels.matrix import DENSE_FORMATS
 from lockstep.kernels.ops import Backend
+from lockstep.models.cache import overflow_advice
 from lockstep.models.decoder import TransformerDecoder
 from lockstep.models.special_ids import SpecialIds
 from lockstep.models.tokenizer import Tokenizer
@@ -27,6 +30,7 @@ class Runtime:
     capacity: int
     slots: int
     chunk: int
+    cache_dtype: str
     speculates: bool
     rank: int = 0
     ranks: int = 1  # How many processes share the model. `model` holds this one's heads.
@@ -42,6 +46,12 @@ class Runtime:
     @property
     def backend(self) -> Backend:
         return self.model._storage.backend
+
+    def check_finite(self, logprob: float) -> None:
+        """The sampler gives a log-probability of NaN for a row of logits that holds NaN or infinity."""
+        if math.isnan(logprob):
+            advice = overflow_advice(DENSE_FORMATS[self.cache_dtype])
+            raise FloatingPointError(f"the model's logits hold NaN or infinity{advice}")
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -83,12 +83,6 @@ class Started:
     architecture: Architecture
     parts: dict[str, Part]
     threads: int
-    cache_dtype: str
-
-    def close(self) -> None:
-        self.worker.close()
-        for step in self.steps:
-            step.close()
 
 
 def start(name: str | os.PathLike[str], options: Options) -> Started:
@@ -131,7 +125,7 @@ def _start(
         _check_draft_tokens(draft[0], tokenizer, config.vocab_size)
     runtime = Runtime(
         model, tokenizer, special_ids(checkpoint, tokenizer), device, capacity, options.max_batch,
-        options.prefill_chunk, speculates=options.draft is not None,
+        options.prefill_chunk, _cache_dtype(options.cache_dtype, model, device), speculates=options.draft is not None,
     )  # fmt: skip
     if ranks:
         ranks.confer((config, model._storage, capacity, options.max_batch, options.prefill_chunk))
@@ -160,10 +154,14 @@ def _start(
         runtime.draft = lane_for(draft_model) if draft_model else None  # Small, so every rank holds all of it.
         return Scheduler(lane, options.prefill_chunk, runtime.counts)
 
-    cache_dtype = _cache_dtype(options.cache_dtype, model, device)
-    worker = RankWorker(make_scheduler, ranks) if ranks else Worker(make_scheduler)
+    def release() -> None:
+        for step in steps:
+            step.close()
+        release_freed_memory()
+
+    worker = RankWorker(make_scheduler, release, ranks) if ranks else Worker(make_scheduler, release)
     release_freed_memory()
-    return Started(checkpoint.name, runtime, worker, steps, architecture, parts, threads, cache_dtype)
+    return Started(checkpoint.name, runtime, worker, steps, architecture, parts, threads)
 
 
 def _cache_dtype(choice: str, model: TransformerDecoder, device: torch.device) -> str:

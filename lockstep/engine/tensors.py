@@ -10,6 +10,7 @@ from lockstep.engine.validation import integer, token_ids
 from lockstep.kernels import native
 from lockstep.kernels.ops import Backend
 from lockstep.kernels.sample import sample as fused_sample
+from lockstep.models.cache import overflow_advice
 from lockstep.models.decoder import TransformerDecoder
 from lockstep.models.masks import get_causal_mask_from_padding_mask, get_position_ids_from_padding_mask
 
@@ -47,7 +48,7 @@ def generate_next_token(
         logits = model(x, mask=mask, input_pos=input_pos)[:, -1:]
         return sample(logits[:, 0], temperature=temperature, top_k=top_k, q=q), logits
     logits = model(x, mask=mask, input_pos=input_pos, _last_only=True)
-    return _sample(logits[:, 0], temperature, top_k, q, model._storage.backend), logits
+    return _sample(logits[:, 0], temperature, top_k, q, model._storage.backend, _cache_dtype(model)), logits
 
 
 def update_stop_tokens_tracker(tokens: Tensor, stop_tokens: Tensor, stop_token_reached: Tensor) -> Tensor:
@@ -131,7 +132,7 @@ def generate(
         update_stop_tokens_tracker(token, stops, stopped)
         count += 1
     if all_logits[:, :count].sum().isnan():
-        raise ValueError("the model's logits hold NaN")
+        raise ValueError(f"the model's logits hold NaN{overflow_advice(_cache_dtype(model))}")
     tokens[:, :length] = prompt
     return tokens[:, : length + count].contiguous(), all_logits[:, :count].contiguous()
 
@@ -151,6 +152,11 @@ def _real_tokens(prompt: Tensor, pad_id: int, padding_mask: Tensor | None) -> Te
     return real
 
 
+def _cache_dtype(model: TransformerDecoder) -> torch.dtype | None:
+    caches = model._caches if isinstance(model, TransformerDecoder) else None
+    return None if caches is None else caches.keys.dtype
+
+
 def _own(view: Tensor) -> Tensor:
     """A copy with fresh strides, so that a compiled step sees the same layout every time."""
     return view.clone(memory_format=torch.contiguous_format)
@@ -168,7 +174,10 @@ def _check_sampling(temperature: float, top_k: int | None) -> None:
         raise ValueError(f"top_k must not be negative, but is {top_k}")
 
 
-def _sample(logits: Tensor, temperature: float, top_k: int | None, q: Tensor | None, backend: Backend) -> Tensor:
+def _sample(
+    logits: Tensor, temperature: float, top_k: int | None, q: Tensor | None, backend: Backend,
+    cache_dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
     _check_sampling(temperature, top_k)
     rows = logits.reshape(-1, logits.shape[-1])
     q = _exponential(torch.rand_like(logits, dtype=torch.float32)) if q is None else q.float().expand_as(logits)
@@ -180,5 +189,5 @@ def _sample(logits: Tensor, temperature: float, top_k: int | None, q: Tensor | N
     counters[:, 0] = min(int(top_k or 0), rows.shape[1])
     draw = fused_sample(rows, settings, counters, q.reshape(rows.shape), backend=backend)
     if rows.is_cpu and not torch.compiler.is_compiling() and draw.logprobs.isnan().any():
-        raise ValueError("a row of logits holds NaN or +inf, or nothing but -inf")
+        raise ValueError(f"a row of logits holds NaN or +inf, or nothing but -inf{overflow_advice(cache_dtype)}")
     return draw.tokens.int().view(*logits.shape[:-1], 1)

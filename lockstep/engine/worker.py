@@ -19,8 +19,8 @@ _Result = TypeVar("_Result")
 
 
 class Worker:
-    def __init__(self, make_scheduler: Callable[[], Scheduler]) -> None:
-        """Start the thread, and wait for it to call `make_scheduler`."""
+    def __init__(self, make_scheduler: Callable[[], Scheduler], release: Callable[[], None]) -> None:
+        """Start the thread, and wait for it to call `make_scheduler`. It calls `release` when it ends."""
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._deadlines: list[tuple[float, int, weakref.ref[Job[Any]]]] = []
         self._order = itertools.count()
@@ -28,7 +28,7 @@ class Worker:
         self._pid, self._closed, self._serving = os.getpid(), False, True
         started: Future[Scheduler] = Future()
         self._thread = threading.Thread(
-            target=self._serve, args=(make_scheduler, started), name="lockstep", daemon=True
+            target=self._serve, args=(make_scheduler, release, started), name="lockstep", daemon=True
         )
         self._thread.start()
         try:
@@ -79,7 +79,9 @@ class Worker:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _serve(self, make_scheduler: Callable[[], Scheduler], started: Future[Scheduler]) -> None:
+    def _serve(
+        self, make_scheduler: Callable[[], Scheduler], release: Callable[[], None], started: Future[Scheduler]
+    ) -> None:
         try:
             self.scheduler = make_scheduler()
         except BaseException as error:
@@ -87,7 +89,8 @@ class Worker:
             return
         started.set_result(self.scheduler)
         self._work()
-        del self.scheduler  # It holds the weights and the cache.
+        del self.scheduler
+        release()  # Here and not in `close`, which a callback may call in the middle of a step.
 
     def _work(self) -> None:
         while self._serving:

@@ -56,6 +56,7 @@ def attention(
 
     `qkv` is float32 `[tokens, (queries + 2 * kv_heads) * size]`. A boolean `mask` `[tokens, at least END]` hides
     further keys. What a hidden key or value holds, NaN included, has no effect; a token that sees none gives zeros.
+    A token that sees a key or value too large for the cache's type gives no finite result.
     """
     op = getattr(torch.ops.lockstep, f"{backend}_attention").default
     return op(qkv, keys, values, layer, places, rotation, mask, *heads)
@@ -101,6 +102,10 @@ def _reference(
 ) -> Tensor:  # fmt: skip
     heads = Heads._make(options)
     query, key, value = split_heads(qkv, heads, rotation)
+    key, value = key.to(keys.dtype), value.to(values.dtype)
+    # An overflow must reach the logits to be reported. An infinite key could score -inf or be capped, and a value
+    # that is not finite is cleared below. So either makes the key NaN.
+    key = key.masked_fill(~(key.isfinite() & value.isfinite()), torch.nan)
     output = query.new_zeros(query.shape)
     for slot in places[:, SLOT][places[:, SLOT] >= 0].unique().tolist():
         own = places[:, SLOT] == slot
@@ -108,12 +113,12 @@ def _reference(
             keys[layer, slot, :, :, : heads.size],
             values[layer, slot, :, :, : heads.size],
         )
-        slot_keys[:, places[own, INDEX]] = key[own].transpose(0, 1).to(keys.dtype)
-        slot_values[:, places[own, INDEX]] = value[own].transpose(0, 1).to(values.dtype)
+        slot_keys[:, places[own, INDEX]] = key[own].transpose(0, 1)
+        slot_values[:, places[own, INDEX]] = value[own].transpose(0, 1)
         live = int(places[own, END].max())
         own_mask = None if mask is None else mask[own]
         weights = probabilities(query[own], slot_keys[:, :live], places[own], heads, own_mask)
-        # 0 * NaN is NaN, so hidden values are cleared; a visible NaN has already spoilt its key's score.
+        # 0 * NaN is NaN, so hidden values are cleared; a visible one has already spoilt its key's score.
         finite = slot_values[:, :live].float().nan_to_num(0, 0, 0)
         output[own] = torch.einsum("tkgl,kld->tkgd", weights.unflatten(1, (len(finite), -1)), finite).flatten(1, 2)
     return output.flatten(1)

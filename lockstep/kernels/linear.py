@@ -33,11 +33,13 @@ def linear(
     gated: bool = False,
     softcap: float = 0.0,
     residual: Tensor | None = None,
+    precise: bool = False,
 ) -> Tensor:
     """`residual + softcap(activation(norm(x) @ matrix.T + bias))`, from and to float32 `[rows, width]`.
 
     If `gated`, the matrix's rows alternate between gate and value, and the result is half as wide:
     `activation(gate) * value`. On the CPU back end a row's result does not depend on the other rows.
+    A GPU rounds the product to a 16-bit matrix's type unless it must be `precise`, as logits must.
     """
     if x.shape[-1] != matrix.columns:
         raise ValueError(f"x has {x.shape[-1]} columns, but the matrix has {matrix.columns}")
@@ -48,7 +50,7 @@ def linear(
         )  # fmt: skip
     if norm is not None:
         x = normalize(x, norm, backend="reference")
-    y = _product(x, matrix)
+    y = _product(x, matrix, precise)
     if bias is not None:
         y = y + bias
     activate = _ACTIVATIONS[activation]
@@ -58,10 +60,14 @@ def linear(
     return y if residual is None else residual + y
 
 
-def _product(x: Tensor, matrix: Matrix) -> Tensor:
+def _product(x: Tensor, matrix: Matrix, precise: bool) -> Tensor:
     if matrix.scales is None:
-        # A GPU multiplies in the weights' own type; a CPU would be slower for it, as well as less exact.
-        dtype = matrix.data.dtype if x.is_cuda else torch.float32
+        if precise and matrix.backend == "triton" and matrix.data.dtype != torch.float32:
+            return torch.ops.lockstep.triton_dense_product.default(x, matrix.data)
+        # A GPU multiplies in the weights' own type, and the interpreted back end rehearses that. Otherwise a CPU
+        # would be slower for it, as well as less exact.
+        narrow = (x.is_cuda or matrix.backend == "triton") and not precise
+        dtype = matrix.data.dtype if narrow else torch.float32
         return functional.linear(x.to(dtype), matrix.data.to(dtype)).float()
     if matrix.backend == "triton":
         return torch.ops.lockstep.triton_quantized_product.default(x, matrix.data, matrix.scales)

@@ -46,3 +46,9 @@ class KVCache(NamedTuple):
         if backend == "cpu":
             keys = keys.reshape(len(keys), -1, keys.shape[2], BLOCK).transpose(2, 3).flatten(1, 2)
         return keys[:, :length]
+
+
+def overflow_advice(cache_dtype: torch.dtype | None) -> str:
+    """What an error about logits that are not finite should add. An fp16 cache is a cause that callers can change."""
+    advice = "; keys or values may be too large for the fp16 cache, so try a cache_dtype of bf16 or fp32"
+    return advice if cache_dtype == torch.float16 else ""

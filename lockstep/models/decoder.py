@@ -88,7 +88,7 @@ class TransformerDecoder(nn.Module):
         self._blocks = nn.ModuleList(Block(config, layer, storage) for layer in range(len(config.layers)))
         self._norm = Normalization(config.dim, config, backend)
         head = table if config.tied else Matrix(config.vocab_size, config.dim, storage.vocabulary, backend)
-        self._head = Linear(head, softcap=config.logit_softcap)
+        self._head = Linear(head, softcap=config.logit_softcap, precise=True)
 
     def _run(self, batch: Batch, cache: KVCache, mask: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
         """The forward pass: logits `[wanted, vocab]`, and `layers + 1` hidden states `[inspected, dim]`.

@@ -78,9 +78,9 @@ def _download(name: str) -> Path:
     except CheckpointError:
         raise
     except errors.GatedRepoError:
-        problem = "is gated: accept its terms on the Hugging Face hub, then run `hf auth login`"
+        problem = "is gated: accept its terms on the Hugging Face hub, then log in or set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "is neither a folder nor a model on the Hugging Face hub (a private one needs `hf auth login`)"
+        problem = "is neither a folder nor a model on the Hugging Face hub (a private one needs a login or HF_TOKEN)"
     except errors.OfflineModeIsEnabled:
         problem = "is neither a folder nor a cached model, and HF_HUB_OFFLINE forbids a download"
     except Exception as error:  # The hub's HTTP library, and so its errors, change between versions.

@@ -56,9 +56,11 @@ class Linear(nn.Module):
         activation: str = "none",
         gated: bool = False,
         softcap: float = 0.0,
+        precise: bool = False,
     ) -> None:
         super().__init__()
         self.matrix, self.activation, self.gated, self.softcap = matrix, activation, gated, softcap
+        self.precise = precise
         self.register_buffer("bias", _vector(matrix.rows) if bias else None)
 
     def forward(self, x: Tensor, norm: Normalization | None = None, residual: Tensor | None = None) -> Tensor:
@@ -71,6 +73,7 @@ class Linear(nn.Module):
             gated=self.gated,
             softcap=self.softcap,
             residual=residual,
+            precise=self.precise,
         )
 
 

@@ -56,6 +56,18 @@ def allocate_cache(shape: tuple[int, ...], dtype: torch.dtype, device: torch.dev
         ) from error
 
 
+def release_buffers(module: nn.Module) -> None:
+    """Empty the buffers of `module` in place, and hand their memory back.
+
+    Dropping the module would not do it: a compiler's caches, a traceback or a stream may still refer to it.
+    """
+    on_gpu = any(buffer.is_cuda for buffer in module.buffers())
+    for buffer in module.buffers():
+        buffer.set_()
+    if on_gpu:
+        torch.cuda.empty_cache()
+
+
 def release_freed_memory() -> None:
     """Hand back to the system what parsing and converting have freed. glibc would keep tens of megabytes."""
     with suppress(AttributeError, OSError, TypeError):  # Other C libraries have no such call.

@@ -11,7 +11,7 @@ import torch
 from lockstep.kernels.native import load_kernels
 from lockstep.kernels.ops import Backend
 from lockstep.kernels.store import BuildError
-from lockstep.models.errors import check_choice
+from lockstep.models.errors import check_choice, first_line
 from lockstep.models.progress import activity
 
 
@@ -57,5 +57,11 @@ def resolve_backend(backend: str, device: torch.device, cache_dir: str | os.Path
 def _load_triton(device: torch.device) -> None:
     if importlib.util.find_spec("triton") is None:
         raise BuildError("Triton is not installed")
-    if not importlib.import_module("lockstep.kernels.triton").INTERPRETED and device.type != "cuda":
+    if importlib.import_module("lockstep.kernels.triton").INTERPRETED:
+        return
+    if device.type != "cuda":
         raise ValueError("the triton back end needs a GPU, or TRITON_INTERPRET=1 to run on its interpreter")
+    try:  # Triton builds its link to the driver on first use, for which it needs a C compiler and Python's headers.
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:
+        raise BuildError(f"Triton cannot reach the GPU: {first_line(error)}") from error

@@ -1,6 +1,10 @@
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from lockstep import generate, load_model
 from tests.checkpoints import FAMILIES
 from tests.engine.support import PROMPT, assert_greedy, assert_near, greedy, random_ids, seeded
 
@@ -31,3 +35,47 @@ def test_back_ends_draw_the_same_seeded_tokens(load, options):
 def test_every_family_past_its_window_on_triton(load, tiny, family):
     pytest.importorskip("triton")
     assert_greedy(tiny(family).model, load(tiny(family), **TRITON).generate(random_ids(6), greedy(2)))
+
+
+def rescaled(checkpoint, folder, larger, smaller, factor=30_000):
+    """The same function, but with one projection's outputs beyond the range of fp16."""
+    weights = load_file(checkpoint.folder / "model.safetensors")
+    scales = {f"{larger}.weight": factor, f"{smaller}.weight": 1 / factor}
+    shutil.copytree(checkpoint.folder, folder)
+    save_file(
+        {name: x * scales.get(name.split(".", 4)[-1], 1) for name, x in weights.items()}, folder / "model.safetensors"
+    )
+    return folder
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
+@pytest.mark.parametrize(
+    ("family", "larger", "smaller"), [("llama", "v_proj", "o_proj"), ("gemma2", "k_proj", "q_proj")]
+)
+def test_an_overflow_of_an_fp16_cache_is_an_error_that_names_it(load, tiny, tmp_path, backend, family, larger, smaller):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    options = TRITON | {"backend": backend} | ({} if backend == "triton" else {"device": "cpu"})
+    folder = rescaled(tiny(family), tmp_path / "model", larger, smaller)
+    assert_greedy(tiny(family).model, load(folder, **options).generate(PROMPT, greedy(1)))
+    engine, advice = load(folder, **options | {"cache_dtype": "fp16"}), "too large for the fp16 cache"
+    with pytest.raises(FloatingPointError, match=advice):
+        engine.generate(PROMPT, greedy(1))
+    with pytest.raises(FloatingPointError, match=advice):
+        engine.score(PROMPT, [5])
+    model = load_model(folder, backend=backend, device=options["device"])
+    model.setup_caches(1, torch.float16, decoder_max_seq_len=16)
+    with pytest.raises(ValueError, match=advice):
+        generate(model, torch.tensor(PROMPT, device=options["device"]), max_generated_tokens=1)
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_logits_are_not_rounded_to_the_type_of_the_weights(tiny, backend, dtype):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    checkpoint, device = tiny(dtype=dtype), TRITON["device"]
+    model = load_model(checkpoint.folder, backend=backend, device=device)
+    logits, states = model(torch.tensor([PROMPT], device=device), output_hidden_states=True)
+    last = states[-1].to(dtype) if backend == "triton" else states[-1]  # Tensor cores take both in one type.
+    assert_near(logits.cpu(), (last.cpu().double() @ checkpoint.model.lm_head.weight.double().T).float(), 2e-5)

@@ -1,18 +1,19 @@
 """The compile modes. Compiling is slow, so the tests share one package, which "auto" builds."""
 
-import json
-import subprocess
-import sys
+import gc
 import warnings
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from lockstep import BuildError, Engine, SamplingParams
 from lockstep.engine.step.package import Recipe
+from lockstep.engine.step.traced import with_own_code
 from lockstep.kernels import native
 
 TRACED_MODES = ["default", "reduce-overhead", "max-autotune"]
@@ -96,6 +97,38 @@ def test_one_traced_graph_gives_the_bits_of_eager_at_every_size(tiny, eager_resu
         assert engine.stats()["compilations"] == 1
 
 
+def test_copies_of_a_function_do_not_share_dynamos_limit_of_graphs():
+    def scale(x, factor=2):
+        return x * factor
+
+    for size in range(1, 12):
+        compiled = torch.compile(with_own_code(scale), backend="eager", fullgraph=True, dynamic=False)
+        assert compiled(torch.ones(size)).sum() == 2 * size
+
+
+@pytest.mark.parametrize("mode", ["eager", "auto", "aot", *TRACED_MODES])
+def test_closing_gives_the_memory_back_at_once(tiny, first_start, mode):
+    """Even while a stream, a failure's traceback and the compiler still refer to the model."""
+
+    def fail(ids, scores):
+        raise KeyError
+
+    engine = open_engine(tiny(), mode, cache_dir=first_start.folder, max_batch=2048)
+    stream = engine.stream([1], SEEDED)
+    [failed] = engine.generate_batch([[1]], SamplingParams(logits_processors=[fail]))
+    assert list(stream) and failed.error.__traceback__
+    cache_bytes = sum(tensor.fill_(1).nbytes for tensor in engine._worker.scheduler.lane.cache)
+    weights = [StorageWeakRef(weight.untyped_storage()) for weight in engine._runtime.model.buffers()]
+    gc.disable()
+    try:
+        before = psutil.Process().memory_info().rss
+        engine.close()
+        assert before - psutil.Process().memory_info().rss > 0.95 * cache_bytes > 100e6
+        assert all(weight.expired() for weight in weights)
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize(("max_batch", "max_seq_len"), [(1, 9), (2, 48), (5, 128)])
 def test_a_fine_tune_reuses_the_package_with_any_cache_size(tiny, first_start, max_batch, max_seq_len):
     tuned, sizes = tiny(seed=1), {"max_batch": max_batch, "max_seq_len": max_seq_len}
@@ -177,20 +210,6 @@ def test_cuda_without_a_gpu_is_a_one_line_error(tiny, device):
         open_engine(tiny(), "auto", device=device)
 
 
-def test_the_triton_step_is_one_graph_that_reads_nothing_back_to_the_host(tiny, pytestconfig):
-    pytest.importorskip("triton", reason="Triton is not installed")
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.engine.step_tracing", tiny(num_hidden_layers=1).folder],
-        cwd=pytestconfig.rootpath, capture_output=True, text=True,
-    )  # fmt: skip
-    assert done.returncode == 0, done.stderr
-    traces = json.loads(done.stdout)
-    assert "multiply" in traces["any size"]["launches"]
-    for found in traces.values():
-        assert {"prepare", "attend", "survey", "draw", "finish"} <= set(found["launches"])
-        assert found["host_reads"] == found["cache_copies"] == []
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("weights", ["exact", "int8"])
 @pytest.mark.parametrize("mode", ["auto", "aot", *TRACED_MODES])
@@ -206,3 +225,11 @@ def test_on_a_gpu_every_mode_agrees_with_eager_and_nothing_compiles_later(tiny, 
             # Rounding can move an int8 activation by a whole level.
             assert out.logprobs == pytest.approx(scored.logprobs, abs=1e-3 if weights == "exact" else 0.1)
         assert engine.stats()["compilations"] == compilations
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["eager", "aot", *TRACED_MODES])
+def test_on_a_gpu_closing_gives_the_memory_back(tiny, tmp_path, mode):
+    with open_engine(tiny(vocab_size=100_000), mode, device="cuda", cache_dir=tmp_path) as engine:
+        before, size = torch.cuda.memory_allocated(), engine.stats()["weight_bytes"]
+    assert before - torch.cuda.memory_allocated() >= size

@@ -154,6 +154,17 @@ def test_a_visible_nan_is_not_lost(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("softcap", [0.0, 2.0])
+@pytest.mark.parametrize("number", [1e5, -1e5])
+@pytest.mark.parametrize("column", [8, 16], ids=["key", "value"])
+def test_one_number_beyond_fp16_spoils_exactly_the_tokens_that_see_it(backend, softcap, number, column):
+    case = Case(torch.ones(5, 24), torch.tensor([(0, i, i + 1) for i in range(5)]), Heads(1, 8, 1.0, 2, softcap), 1)
+    case.qkv[1, column] = number
+    finite = case.run(case.new_cache(torch.float16), backend).isfinite().all(dim=1)
+    assert finite.tolist() == [True, False, False, True, True]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_only_the_given_places_are_written(backend):
     case = Case(torch.randn(3, 48), torch.tensor([(1, 17, 0), (-1, 3, 4), (2, 0, 1)]), Heads(1, 16, 1.0), 1)
     cache = case.new_cache(torch.float32)

@@ -113,6 +113,24 @@ def test_nan_reaches_only_the_tokens_that_see_it(device, capacity):
     assert output.isnan().any(dim=1).tolist() == [False, True, True]
 
 
+@pytest.mark.parametrize("number", [1e5, -1e5])
+@pytest.mark.parametrize("column", [16, 32], ids=["key", "value"])
+def test_one_number_beyond_fp16_spoils_exactly_the_tokens_that_see_it(device, column, number):
+    def spoil(qkv, cache):
+        qkv[1, column] = number
+
+    options = {"queries": 1, "kv_heads": 1, "rotated": 0, "window": 2, "softcap": 2.0}
+    output = check(device, causal(0, 0, 4), dtype=torch.float16, spoil=spoil, **options)
+    assert output.isnan().any(dim=1).tolist() == [False, True, True, False]
+
+
+def test_a_query_beyond_fp16_is_not_capped_into_a_number(device):
+    qkv, cache = torch.ones(1, 48, device=device), torch.zeros(2, 1, 1, 1, 16, 16, dtype=torch.float16, device=device)
+    qkv[0, 0] = 1e5
+    places = torch.tensor(causal(0, 0), device=device)
+    assert attention(qkv, *cache, 0, places, Heads(1, 16, 1.0, softcap=2.0), backend="triton").isnan().all()
+
+
 @pytest.mark.parametrize(
     ("places", "window"), [(causal(3, 700), 0), (causal(0, 2) + FILLER, 0), (causal(1, 500, 2), 200)]
 )

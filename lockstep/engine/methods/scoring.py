@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lockstep.engine.choosing import check_finite, draw_from, top_logprobs
+from lockstep.engine.choosing import draw_from, top_logprobs
 from lockstep.engine.jobs import Feed, Job, Rows, Sampling, Steps
 from lockstep.engine.layout import Layout
 from lockstep.engine.methods.dola import contrasted_logits
@@ -68,7 +68,7 @@ class _Tally:
             logprobs = log_probabilities(picked, summary, temperature, "tempered")[:, 0]
             is_greedy = torch.equal(picked[:, 0], summary[:, PEAK])
         self.logprobs += logprobs.tolist()
-        check_finite(sum(self.logprobs[done:]))
+        self.scorer.runtime.check_finite(sum(self.logprobs[done:]))
         self.is_greedy &= is_greedy
         if self.scorer.top_logprobs:
             self.top += top_logprobs(logits[:], summary, self.scorer.top_logprobs, temperature, "tempered")

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from lockstep.engine.choosing import Choice, check_finite
+from lockstep.engine.choosing import Choice
 from lockstep.engine.generation import Generation, Request, derive_seed
 from lockstep.engine.jobs import Feed, Steps
 from lockstep.engine.methods.strategies import Candidate, Strategy, StrategyStep
@@ -41,7 +41,7 @@ class Search(Generation):
             rows = yield feeds
             self.transcript.first_token_at = self.transcript.first_token_at or time.perf_counter()
             for row in rows:
-                check_finite(row.drawn(0)[1][0])
+                self.runtime.check_finite(row.drawn(0)[1][0])
             self.candidates = self._checked(list(self.strategy.advance(StrategyStep(self, rows))))
         self.finish_reason = "stop"
 

@@ -26,13 +26,13 @@ class RankWorker(Worker):
     Jobs are known by their order of arrival. One starts when every rank has it, and ends when any rank says so.
     """
 
-    def __init__(self, make_scheduler: Callable[[], Scheduler], ranks: Ranks) -> None:
+    def __init__(self, make_scheduler: Callable[[], Scheduler], release: Callable[[], None], ranks: Ranks) -> None:
         self._ranks = ranks
         self._numbers: WeakKeyDictionary[Job[Any], int] = WeakKeyDictionary()
         self._held: deque[Job[Any]] = deque()  # Until the other ranks have them too.
         self._submitted = 0
         self._ending: dict[Job[Any], str] = {}
-        super().__init__(showing_progress(ranks.rank == 0)(make_scheduler))
+        super().__init__(showing_progress(ranks.rank == 0)(make_scheduler), release)
 
     def run(self, jobs: Sequence[Job[_Result]]) -> list[_Result]:
         results = super().run(jobs)

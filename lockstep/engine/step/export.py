@@ -7,16 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch._inductor import aoti_compile_and_package
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 
 from lockstep.engine.step.graph import Step
-from lockstep.engine.step.inputs import Buffers, Pass, Size
+from lockstep.engine.step.inputs import Buffers, Size
 from lockstep.engine.step.package import Recipe
-from lockstep.engine.step.traced import SIZE_OF_INPUT
+from lockstep.engine.step.traced import INDUCTOR_OPTIONS, SIZE_OF_INPUT
 from lockstep.kernels.attention import BLOCK
 from lockstep.models.cache import KVCache
 from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.memory import allocate_weights
 from lockstep.models.placement import resolve_backend
 from lockstep.models.sharding import apply_shard
 
@@ -48,12 +48,11 @@ def export(recipe: Recipe, target: Path) -> None:
     model = TransformerDecoder(recipe.config, recipe.storage)
     if recipe.shard:
         apply_shard(model, recipe.shard)
-    allocate_weights(model, recipe.device)  # Never written, so on a CPU they take no memory.
     # Sizes of 0 or 1, or equal ones, would be taken for constants.
-    step = Step(model, KVCache.allocate(recipe.config, 2, 3 * BLOCK, recipe.cache_dtype, recipe.device), recipe.shard)
+    cache = torch.empty(KVCache.shape(recipe.config, 2, 3 * BLOCK), dtype=recipe.cache_dtype, device="meta")
+    step = Step(model, KVCache(cache, cache.clone()), recipe.shard)
     size = Size(tokens=7, wanted=5, inspected=3)
-    inputs = Buffers(size, recipe.device)
-    inputs.load(Pass.filler(size))
+    inputs = Buffers(size, torch.device("cpu")).tensors
 
     buffers, cache_sizes = list(step.buffers()), {1: Dim.DYNAMIC, 3: Dim.DYNAMIC}
     sizes = {name: Dim(name, min=0) for name in Size._fields}
@@ -61,9 +60,13 @@ def export(recipe: Recipe, target: Path) -> None:
         [cache_sizes if buffer is step.keys or buffer is step.values else None for buffer in buffers],
         [{0: sizes[name]} for name in SIZE_OF_INPUT],
     )
-    arguments = (buffers, [tensor.clone() for tensor in inputs.tensors])
+    with FakeTensorMode():  # The engine that waits for this package holds the weights, and a copy may not fit.
+        arguments = tuple(
+            [torch.empty(tensor.shape, dtype=tensor.dtype, device=recipe.device) for tensor in tensors]
+            for tensors in (buffers, inputs)
+        )
     program = torch.export.export(_WeightsAsInputs(step), arguments, dynamic_shapes=shapes)
-    options: dict[str, object] = {"size_asserts": False, "alignment_asserts": False}
+    options = INDUCTOR_OPTIONS | {"size_asserts": False, "alignment_asserts": False}
     if recipe.storage.backend == "cpu":
         ops = (getattr(torch.ops.lockstep, f"cpu_{name}").default for name in _SHIMMED)
         options["aot_inductor.custom_ops_to_c_shims"] = {op: [_declaration(op)] for op in ops}

@@ -14,6 +14,7 @@ from lockstep.engine.step.replay import CudaRecorder, ReplayRunner
 from lockstep.engine.step.runner import Outputs, Run, Runner
 from lockstep.kernels.native import find_compiler, load_kernels
 from lockstep.kernels.store import cache_folder
+from lockstep.models.memory import release_buffers
 from lockstep.models.progress import activity
 
 COMPILE_MODES = ("auto", "eager", "default", "reduce-overhead", "max-autotune", "aot")
@@ -41,12 +42,16 @@ class CompiledStep:
         return self._run(work)
 
     def close(self) -> None:
+        """Free the weights and the cache. No pass may be running."""
         if self._build is not None:
             self._build.cancel()
+        del self._run  # It holds the CUDA graphs and their memory, or the open package.
+        release_buffers(self._step)
 
     def _choose(self) -> None:
         if self._step.backend == "triton" and self._device.type == "cuda":
-            self._trace("reduce-overhead")
+            with _or_stay_eager():
+                self._trace("reduce-overhead")
         elif self._step.backend == "cpu":
             recipe = self._recipe()
             if path := recipe.artifact().find():
@@ -83,11 +88,11 @@ class CompiledStep:
         if device.type == "cpu":
             find_compiler()
         with self._timed(), activity(f"Compiling the step with torch.compile ({mode})"):
-            run: Run = Runner(compile_step(step, mode, self._count, any_size=True), device)
+            compiled = compile_step(step, mode, self._count)
+            run: Run = Runner(compiled, device)
             run(Pass.filler(Size(tokens=7, wanted=5, inspected=3)))
             if device.type == "cuda" and mode != "default" and step.backend == "triton":
-                fixed = compile_step(step, mode, self._count, any_size=False)
-                run = ReplayRunner(fixed, run, CudaRecorder(), step.keys)
+                run = ReplayRunner(compiled, run, CudaRecorder(), step.keys)
         self._run, self.mode = run, mode
 
     def _count(self) -> None:
@@ -104,5 +109,5 @@ class CompiledStep:
 def _or_stay_eager() -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, OSError) as error:
+    except Exception as error:  # The compilers' errors share no narrower class.
         warnings.warn(f"Staying in eager mode, because {error}", stacklevel=1)

@@ -1,6 +1,8 @@
 """Decoding by CUDA graphs: a few batch buckets, each with static inputs, and one step queued ahead of the host."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from threading import Lock
 from typing import NamedTuple, Protocol
 
@@ -37,7 +39,10 @@ class CudaRecorder:
             # Compiling, autotuning and cuBLAS's set-up for a stream may not happen in a capture.
             with torch.cuda.stream(self._stream):
                 run()
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+            with (
+                _without_garbage_collection(),
+                torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
+            ):
                 outputs = run()
 
         def replay() -> Sequence[Tensor]:
@@ -56,6 +61,18 @@ class CudaRecorder:
             return copies
 
         return wait
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection could destroy an old CUDA graph, and doing so spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def bucket_sizes(max_batch: int) -> list[int]:

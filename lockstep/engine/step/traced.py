@@ -1,6 +1,7 @@
 """The step under `torch.compile`."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,32 +14,30 @@ from lockstep.engine.step.graph import Step, StepFunction
 
 # Which inputs share a first dimension.
 SIZE_OF_INPUT = ("tokens", "tokens", "tokens", "tokens", "wanted", "inspected", "wanted", "wanted")
+# To decide on padding, Inductor would make a second copy of each matrix on the GPU and time products with it.
+INDUCTOR_OPTIONS: dict[str, object] = {"shape_padding": False}
 
 
-def compile_step(step: Step, mode: str, on_compile: Callable[[], None], *, any_size: bool) -> StepFunction:
-    """Compiles at the first call: one graph for `any_size`, or else one for each size."""
+def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of `function` to compile. Dynamo keeps at most eight graphs for one code object, whoever owns them."""
+    return FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
+
+
+def compile_step(step: Step, mode: str, on_compile: Callable[[], None]) -> StepFunction:
+    """The first call compiles one graph, which serves passes of every size."""
     # Inductor would record a CUDA graph for every prompt length. `replay` records them for decoding alone.
-    options = list_mode_options(mode) | {"triton.cudagraphs": False}
+    options = list_mode_options(mode) | INDUCTOR_OPTIONS | {"triton.cudagraphs": False}
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         on_compile()
         return compile_graph(graph, inputs, options)
 
-    compiled = torch.compile(  # type: ignore[call-overload]  # Its overloads lack the last two arguments.
-        step.forward,
-        backend=backend,
-        fullgraph=True,
-        dynamic=False,
-        isolate_recompiles=True,
-        recompile_limit=32,
-    )
-    if not any_size:
-        return compiled
+    compiled = torch.compile(with_own_code(Step.forward), backend=backend, fullgraph=True, dynamic=False)
 
     def run(*inputs: Tensor) -> Sequence[Tensor]:
         # Ordinary dynamic sizes would get graphs of their own at 0 and 1.
         for tensor, size in zip(inputs, SIZE_OF_INPUT, strict=True):
             mark_unbacked(tensor, 0, shape_id=size)
-        return compiled(*inputs)
+        return compiled(step, *inputs)
 
     return run

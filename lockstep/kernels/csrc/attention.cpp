@@ -107,6 +107,9 @@ class Attender {
     for (int64_t i = 0; i < op_.size; i += kLanes) {
       Number narrow[kLanes];
       store(narrow, load_some(key + i, op_.size - i));
+      // A key that overflows becomes NaN. Infinity could score -inf or be capped, and go unreported.
+      const Floats rounded = load(narrow);
+      store(narrow, abs(rounded) < kInfinity ? rounded : splat(std::numeric_limits<float>::quiet_NaN()));
       for (int lane = 0; lane < kLanes; ++lane) block[(i + lane) * kPanel + place.index % kPanel] = narrow[lane];
       store(values + i, load_some(value + i, op_.size - i));
     }

@@ -110,5 +110,6 @@ void pack(const Matrix& matrix);
 void unpack(const Matrix& matrix);
 int64_t spare_bytes(const Matrix& matrix);
 void rotation(int64_t position, const float* frequencies, int64_t count, float scale, float* out);
+const char* instruction_set();  // The one that the kernels were built for.
 
 }  // namespace lockstep

@@ -113,6 +113,24 @@ void linear(const Linear& op) {
   }
 }
 
+const char* instruction_set() {
+#if defined(LOCKSTEP_AVX512) && defined(LOCKSTEP_VNNI)
+  return "AVX-512 with VNNI";
+#elif defined(LOCKSTEP_AVX512)
+  return "AVX-512";
+#elif defined(LOCKSTEP_VNNI)
+  return "AVX-VNNI";
+#elif defined(LOCKSTEP_AVX2)
+  return "AVX2";
+#elif defined(LOCKSTEP_NEON) && defined(__ARM_FEATURE_DOTPROD)
+  return "NEON with dot products";
+#elif defined(LOCKSTEP_NEON)
+  return "NEON";
+#else
+  return "generic";
+#endif
+}
+
 void normalize(const float* x, int64_t rows, int64_t size, const Norm& norm, const float* residual, float* out) {
   for_each_row(rows, [&](int64_t row) {
     normalize_row(x + row * size, size, norm, out + row * size);

@@ -193,6 +193,7 @@ TORCH_LIBRARY_IMPL(lockstep, CPU, library) {
 
 TORCH_LIBRARY_FRAGMENT(lockstep, library) {
   library.def("set_threads", set_threads);
+  library.def("instruction_set", []() -> std::string { return instruction_set(); });
   library.def("open_package", open_package);
   library.def("run_package", run_package);
   library.def("close_package", close_package);

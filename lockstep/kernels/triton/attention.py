@@ -10,13 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.library import wrap_triton
 
 from lockstep.kernels import attention as contract
-from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator, power_of_two
+from lockstep.kernels.triton.arithmetic import add_product, loop_bound, round_to
+from lockstep.kernels.triton.ops import INTERPRETED, Tile, divide_up, operator, power_of_two, tiles_by_rows, wrap_triton
 
 _SLOT, _INDEX, _END = map(tl.constexpr, (contract.SLOT, contract.INDEX, contract.END))
-_INTERPRETED = tl.constexpr(INTERPRETED)
 
 _PROGRAMS = 8 if INTERPRETED else 1024  # Keys are split until there are about this many programs.
 _MOST_SPLITS = 32
@@ -24,19 +23,9 @@ _CAPACITY_PER_SPLIT = 128
 
 
 @triton.jit
-def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round float32 to the nearest `dtype`."""
-    if _INTERPRETED and dtype == tl.bfloat16:  # The interpreter's own cast truncates.
-        bits = x.to(tl.uint32, bitcast=True)
-        x = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True), x)
-    return x.to(dtype)
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:  # NumPy has no bfloat16.
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
+def _fits(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Whether `x` is finite when rounded to `dtype`."""
+    return tl.abs(round_to(x, dtype).to(tl.float32)) < float("inf")
 
 
 @triton.jit(do_not_specialize=["tokens", "layer", "slots", "capacity"])
@@ -68,7 +57,10 @@ def _prepare(
         angles = rotation + token * (2 * HALF) + tl.minimum(lanes, partners)
         cos, sin = tl.load(angles, rotated), tl.load(angles + HALF, rotated)
         x = tl.where(rotated, x * cos + tl.where(lanes < HALF, -partner, partner) * sin, x)
-    x = _narrow(x, keys.dtype.element_ty)
+    # A query or key that overflows its type becomes NaN, and so does the key of such a value: see the reference.
+    dtype: tl.constexpr = keys.dtype.element_ty
+    own_value = tl.load(qkv + (rows + KV_HEADS) * SIZE + lanes, present & ~is_query & ~is_value, 0.0)
+    x = round_to(tl.where(is_value | (_fits(x, dtype) & _fits(own_value, dtype)), x, float("nan")), dtype)
 
     slot = tl.load(places + 3 * token + _SLOT, token < tokens, -1)
     index = tl.load(places + 3 * token + _INDEX, token < tokens, 0)
@@ -120,11 +112,11 @@ def _attend(
     peak = tl.full((ROWS,), -1e30, tl.float32)  # Finite, so that a row which sees nothing stays 0, not NaN.
     total = tl.full((ROWS,), 0, tl.float32)
     output = tl.full((ROWS, LANES), 0, tl.float32)
-    for start in range(begin, end, KEYS):
+    for start in range(loop_bound(begin), loop_bound(end), KEYS):
         columns = start + tl.arange(0, KEYS)
         entries, live = columns[:, None] * WIDTH + lanes[None, :], (columns < end)[:, None] & in_head
         key = tl.load(keys + base + entries, live, 0.0)
-        scores = _dot(query, tl.trans(key), tl.full((ROWS, KEYS), 0, tl.float32)) * SCALE
+        scores = add_product(query, tl.trans(key), tl.full((ROWS, KEYS), 0, tl.float32)) * SCALE
         if SOFTCAP != 0:
             scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (2 / SOFTCAP)) + 1)
         visible = columns[None, :] < ends[:, None]
@@ -139,9 +131,9 @@ def _attend(
         weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
         value = tl.load(values + base + entries, live, 0.0)
-        # 0 * NaN is NaN, so hidden values are cleared; a visible NaN has already spoilt its key's score.
+        # 0 * NaN is NaN, so hidden values are cleared; a visible one has already spoilt its key's score.
         value = tl.where(tl.abs(value.to(tl.float32)) < float("inf"), value, 0.0)
-        output = _dot(_narrow(weights, value.dtype), value, output * decay[:, None])
+        output = add_product(round_to(weights, value.dtype), value, output * decay[:, None])
 
     parts = heads * splits + split
     output /= tl.where(total == 0, 1.0, total)[:, None]
@@ -165,7 +157,7 @@ def _merge(
     tl.store(merged + head * SIZE + lanes, output, lanes < SIZE)
 
 
-def _tile(group: int, lanes: int, dtype: torch.dtype, masked: bool, decoding: bool) -> dict[str, int]:
+def _tile(group: int, lanes: int, dtype: torch.dtype, masked: bool, decoding: bool) -> Tile:
     """A tile of `_attend` that stays in registers and in 64 KiB of shared memory."""
     # Float32 goes without tensor cores, which would round it, and each byte of a mask needs its own address.
     if dtype == torch.float32 or masked:
@@ -220,12 +212,13 @@ def attention(
     parts = tokens * queries * splits  # Flat, or tracing would guard on whether a dimension `splits` is 1.
     outputs, log_sums = qkv.new_empty(parts * size), qkv.new_empty(parts)
     group = queries // kv_heads
-    tile = _tile(group, lanes, keys.dtype, mask is not None, decoding=statically_known_true(tokens <= slots))
-    wrap_triton(_attend)[(tokens, kv_heads, splits)](
-        prepared, keys, values, places, mask, outputs, log_sums,
-        tokens, layer, slots, capacity, 0 if mask is None else mask.shape[1],
-        GROUP=group, SCALE=float(scale), WINDOW=int(window), SOFTCAP=float(softcap), **sizes, **tile,
-    )  # fmt: skip
+    few, many = (_tile(group, lanes, keys.dtype, mask is not None, decoding) for decoding in (True, False))
+    for tile, chosen in tiles_by_rows(tokens, slots, few, many):
+        wrap_triton(_attend)[(chosen * tokens, kv_heads, splits)](
+            prepared, keys, values, places, mask, outputs, log_sums,
+            tokens, layer, slots, capacity, 0 if mask is None else mask.shape[1],
+            GROUP=group, SCALE=float(scale), WINDOW=int(window), SOFTCAP=float(softcap), **sizes, **tile,
+        )  # fmt: skip
     if statically_known_true(splits == 1):
         return outputs.view(tokens, queries * size)
     merged = qkv.new_empty(tokens, queries * size)

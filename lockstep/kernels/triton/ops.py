@@ -7,12 +7,14 @@ In kernels, a scalar condition meets a tile only in `tl.where`: the interpreter 
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy
 import torch
 import triton
+from torch._library.triton import set_wrap_triton_enabled
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lockstep.kernels.ops import declare, library
 
@@ -20,6 +22,10 @@ from lockstep.kernels.ops import declare, library
 # element, so launchers then choose fewer and larger tiles.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+# PyTorch 2.11 refuses to wrap an interpreted kernel. Its caches find an op's kernels by this very name.
+wrap_triton: Callable[[Any], Any] = (lambda kernel: kernel) if INTERPRETED else torch.library.wrap_triton
+
+Tile = dict[str, int]  # The sizes that a kernel is compiled for, and its launch options.
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _interpreter = threading.Lock()  # It keeps the running program's id in a global.
 
@@ -34,14 +40,34 @@ def operator(
             with _interpreter, numpy.errstate(all="ignore"):  # The kernels count on infinities and NaN.
                 return launch(*values)
 
+        def launch_on_own_gpu(first: torch.Tensor, *rest: Any) -> object:
+            """Triton launches on the thread's current GPU, wherever the tensors are."""
+            with torch.cuda.device(first.device), set_wrap_triton_enabled(False):
+                return launch(first, *rest)
+
         if INTERPRETED:
             declare(name + arguments)(shapes)
             library.impl(name, interpret, "CompositeExplicitAutograd")
         else:
-            torch.library.triton_op(f"lockstep::{name}", launch, mutates_args=mutates)
+            op = torch.library.triton_op(f"lockstep::{name}", launch, mutates_args=mutates)
+            op.register_kernel("cuda", launch_on_own_gpu)
         return launch
 
     return register
+
+
+def tiles_by_rows(rows: int, limit: int, few: Tile, many: Tile) -> Iterator[tuple[Tile, int]]:
+    """The tile for up to `limit` rows or the one for more, with a factor of 1 or 0 for its grid.
+
+    A graph with a symbolic row count holds both launches, and one of the two grids is empty.
+    """
+    if few == many:
+        yield few, 1
+        return
+    beyond = torch.sym_min(1, rows // (limit + 1))
+    for tile, chosen in (few, 1 - beyond), (many, beyond):
+        if not statically_known_true(chosen == 0):
+            yield tile, chosen
 
 
 def divide_up(size: int, divisor: int) -> int:

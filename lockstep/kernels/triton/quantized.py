@@ -8,19 +8,17 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.library import wrap_triton
 
 from lockstep.kernels import quantized as formats
-from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator
+from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator, tiles_by_rows, wrap_triton
 
 _GROUP = tl.constexpr(formats.GROUP)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # Floats near this one are whole numbers.
 
 # Few rows wait for memory, so they take many small programs that each read long runs of the matrix.
 _FEW_ROWS = 16
-_FEW = {"ROWS": _FEW_ROWS, "OUTPUTS": 512 if INTERPRETED else 16, "STEP": 8, "num_stages": 3}
-_MANY = {"ROWS": 64, "OUTPUTS": 512 if INTERPRETED else 32, "STEP": 4, "num_stages": 2}
+_FEW = {"ROWS": 4, "OUTPUTS": 512 if INTERPRETED else 16, "STEP": 8, "num_stages": 3}
+_MANY = {"ROWS": 64, "OUTPUTS": 512 if INTERPRETED else 32, "STEP": 1, "num_stages": 4}
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -46,26 +44,33 @@ def _multiply(
     row_count: tl.tensor, OUTPUT_COUNT: tl.constexpr, GROUPS: tl.constexpr, PACKED: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Tiles are `[STEP, OUTPUTS, ROWS]`: warps share out `STEP` groups at a time and add up at the end."""
+    """Take `STEP` groups at a time through one plain product, in which each has `ROWS` columns of its own.
+
+    A column holds one row's levels for its group and zeros for the other groups, which keeps the groups' sums
+    apart. A batched `tl.dot` would need no zeros, but Triton has miscompiled those in loops.
+    """
     BYTES: tl.constexpr = _GROUP // 2 if PACKED else _GROUP
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, None, :]
-    outputs = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :, None]
-    totals = tl.full((STEP, OUTPUTS, ROWS), 0, tl.float32)
+    first_row = tl.program_id(0).to(tl.int64) * ROWS
+    outputs = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    columns, lanes = tl.arange(0, STEP * ROWS)[None, :], tl.arange(0, STEP * _GROUP)[:, None]
+    rows, is_output = first_row + columns % ROWS, outputs < OUTPUT_COUNT
+    totals = tl.full((OUTPUTS, STEP * ROWS), 0, tl.float32)
     for start in range(0, GROUPS, STEP):
-        groups = start + tl.arange(0, STEP)[:, None, None]
-        of_matrix, in_matrix = outputs * GROUPS + groups, (outputs < OUTPUT_COUNT) & (groups < GROUPS)
-        of_x, in_x = rows * GROUPS + groups, (rows < row_count) & (groups < GROUPS)
-        code = tl.load(codes + of_matrix * BYTES + tl.arange(0, BYTES)[None, None, :], in_matrix, 0)
+        places = start * BYTES + tl.arange(0, STEP * BYTES)[None, :]
+        code = tl.load(codes + outputs * (GROUPS * BYTES) + places, is_output & (places < GROUPS * BYTES), 0)
         if PACKED:
-            weights = tl.join(code & 15, code >> 4).reshape(STEP, OUTPUTS, _GROUP).to(tl.int8) - 8
+            weights = tl.join(code & 15, code >> 4).reshape(OUTPUTS, STEP * _GROUP).to(tl.int8) - 8
         else:
             weights = (code ^ 128).to(tl.int8)
-        level = tl.load(levels + of_x * _GROUP + tl.arange(0, _GROUP)[None, :, None], in_x, 0)
+        groups = start + columns // ROWS
+        in_x, is_own = (rows < row_count) & (groups < GROUPS), lanes // _GROUP == columns // ROWS
+        level = tl.load(levels + (rows * GROUPS + start) * _GROUP + lanes, in_x & is_own, 0)
         sums = tl.dot(weights, level, out_dtype=tl.int32).to(tl.float32)
-        scale = tl.load(scales + of_matrix, in_matrix, 0.0).to(tl.float32)
-        totals = tl.fma(sums * scale, tl.load(level_scales + of_x, in_x, 0.0), totals)
-    present = (rows < row_count) & (outputs < OUTPUT_COUNT)
-    tl.store(y + rows * OUTPUT_COUNT + outputs, tl.sum(totals, 0, keep_dims=True), present)
+        scale = tl.load(scales + outputs * GROUPS + groups, is_output & (groups < GROUPS), 0.0).to(tl.float32)
+        totals = tl.fma(sums * scale, tl.load(level_scales + rows * GROUPS + groups, in_x, 0.0), totals)
+    rows = first_row + tl.arange(0, ROWS)[None, :]
+    total = tl.sum(totals.reshape(OUTPUTS, STEP, ROWS), 1)
+    tl.store(y + rows * OUTPUT_COUNT + outputs, total, is_output & (rows < row_count))
 
 
 def _output(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
@@ -88,12 +93,9 @@ def quantized_product(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     )
 
     y = _output(x, codes, scales)
-    # A graph with a symbolic row count holds both launches, and one of the two grids is empty.
-    many = torch.sym_min(1, rows // (_FEW_ROWS + 1))
-    for tile, chosen in (_FEW, 1 - many), (_MANY, many):
-        if not statically_known_true(chosen == 0):
-            grid = (chosen * divide_up(rows, tile["ROWS"]), divide_up(outputs, tile["OUTPUTS"]))
-            wrap_triton(_multiply)[grid](
-                levels, level_scales, codes, scales, y, rows, OUTPUT_COUNT=outputs, **sizes, **tile
-            )
+    for tile, chosen in tiles_by_rows(rows, _FEW_ROWS, _FEW, _MANY):
+        grid = (chosen * divide_up(rows, tile["ROWS"]), divide_up(outputs, tile["OUTPUTS"]))
+        wrap_triton(_multiply)[grid](
+            levels, level_scales, codes, scales, y, rows, OUTPUT_COUNT=outputs, **sizes, **tile
+        )
     return y

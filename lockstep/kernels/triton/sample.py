@@ -8,10 +8,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import wrap_triton
 
 from lockstep.kernels.sample import ARGUMENTS
-from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator, power_of_two
+from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator, power_of_two, wrap_triton
 from lockstep.kernels.triton.threshold import ROUNDS, TALLIES, collect, load_peak, load_tile, narrow, settle
 
 _SMALLEST_TILE = 1024
@@ -132,10 +131,10 @@ def sample(
     shortlist, thresholds = logits, settings.new_empty(rows)
     if tiles > 1:
         for index in range(ROUNDS.value):
-            wrap_triton(narrow)[grid](logits, *state, ROUND=index, TILE=tile, **sizes, num_warps=8)
+            wrap_triton(narrow)[grid](logits, *state, ROUND=index, TILE=tile, **sizes, num_warps=16)
         shortlist = torch.empty_like(logits)
         wrap_triton(collect)[grid](logits, *state, shortlist, TILE=tile, **sizes, num_warps=8)
-    wrap_triton(settle)[(rows,)](shortlist, *state, thresholds, BLOCK=512, **sizes)
+    wrap_triton(settle)[(rows,)](shortlist, *state, thresholds, BLOCK=512, **sizes, num_warps=8)
 
     partials = settings.new_empty(rows, _FIELDS.value, tiles)
     winners = counters.new_empty(rows, tiles, dtype=torch.int32)

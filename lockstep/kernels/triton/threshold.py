@@ -11,6 +11,8 @@ whole row, so a row that defeats the narrowing is only slower.
 import triton
 import triton.language as tl
 
+from lockstep.kernels.triton.arithmetic import loop_bound
+
 PIVOTS = tl.constexpr(16)
 ROUNDS = tl.constexpr(2)
 # A row's int64 `tallies` are the weight at each pivot of each round, and then the shortlist's length.
@@ -134,7 +136,7 @@ def _weigh_list(
     count: tl.tensor, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     weights = tl.full((PIVOTS,), 0, tl.int64)
-    for start in range(0, length, BLOCK):
+    for start in range(0, loop_bound(length), BLOCK):
         columns = start + tl.arange(0, BLOCK)
         x = tl.load(values + columns, columns < length, float("-inf")).to(tl.float32)
         weights += _weigh(x, pivots, peak, temperature, count)

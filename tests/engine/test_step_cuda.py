@@ -1,0 +1,101 @@
+"""The code that runs only on CUDA, with fake tensors or with stand-ins for the device."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from lockstep import BuildError
+from lockstep.engine.step import traced
+from lockstep.engine.step.inputs import Pass, Size
+from lockstep.engine.step.modes import CompiledStep
+from lockstep.engine.step.replay import CudaRecorder
+from lockstep.models.placement import resolve_backend
+
+pytest.importorskip("triton", reason="Triton is not installed")
+from lockstep.kernels.triton import ops
+
+GPU = torch.device("cuda:1")
+EVERY_STEP = {"prepare", "attend", "merge", "survey", "narrow", "collect", "settle", "draw", "finish", "generated"}
+
+
+@pytest.fixture(scope="module")
+def traces(pytestconfig):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.engine.cuda_tracing"], cwd=pytestconfig.rootpath, capture_output=True, text=True,
+        env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"},
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("path", ["bf16", "int4", "torchtune", "package"])
+def test_the_cuda_branch_is_one_graph_that_reads_nothing_back_and_gives_float32_logits(traces, path):
+    found, quantized = traces[path], path == "int4"
+    assert set(found["launches"]) == EVERY_STEP | ({"round", "multiply"} if quantized else {"project"})
+    assert found["products"] == (0 if quantized else 4)
+    assert found["host_reads"] == found["cache_copies"] == []
+    assert found["logit_types"] == ["float32"]
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int4"])
+def test_every_kernel_of_the_traced_step_compiles_for_an_h100(traces, weights):
+    assert traces[weights]["compiled"] == traces[weights]["launches"]
+
+
+def test_auto_stays_eager_with_a_warning_if_compiling_fails_and_an_explicit_mode_raises(monkeypatch):
+    monkeypatch.setattr(traced, "compile_step", mock.Mock(side_effect=AssertionError("Inductor broke")))
+    monkeypatch.setattr("lockstep.engine.step.modes.Runner", lambda step, device: step)
+    step = mock.Mock(backend="triton", keys=SimpleNamespace(device=GPU))
+    with pytest.warns(UserWarning, match="eager mode, because Inductor broke"):
+        compiled = CompiledStep(step, "auto", None)
+    assert compiled.mode == "eager" and compiled(Pass.filler(Size(1, 1, 0))) is step.return_value
+    with pytest.raises(AssertionError, match="Inductor broke"):
+        CompiledStep(step, "reduce-overhead", None)
+
+
+def test_auto_takes_the_reference_if_triton_cannot_reach_the_gpu(monkeypatch):
+    driver = mock.Mock(**{"active.get_current_target.side_effect": RuntimeError("Failed to find C compiler")})
+    monkeypatch.setattr("lockstep.kernels.triton.INTERPRETED", False)
+    monkeypatch.setattr("triton.runtime.driver", driver)
+    with pytest.warns(UserWarning, match="reference back end, because Triton cannot reach the GPU: Failed to find C"):
+        assert resolve_backend("auto", GPU, None) == "reference"
+    with pytest.raises(BuildError, match="Triton cannot reach the GPU"):
+        resolve_backend("triton", GPU, None)
+
+
+def test_an_op_launches_on_the_gpu_of_its_tensors(monkeypatch):
+    current = []
+
+    @contextmanager
+    def make_current(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(ops, "INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "device", make_current)
+    monkeypatch.setattr(torch.library, "triton_op", triton_op := mock.Mock())
+    ops.operator("probe", "", None)(lambda tensor: list(current))
+    device_type, launch = triton_op.return_value.register_kernel.call_args.args
+    assert (device_type, launch(SimpleNamespace(device=GPU))) == ("cuda", [GPU])
+
+
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    for name in "graph_pool_handle", "Stream", "CUDAGraph", "current_stream":
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
+    for name in "stream", "graph":
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: nullcontext())
+    collecting = []
+    CudaRecorder().capture(lambda: collecting.append(gc.isenabled()))
+    assert collecting == [True, False] and gc.isenabled()
+    with pytest.raises(KeyError):
+        CudaRecorder().capture(mock.Mock(side_effect=[None, KeyError]))
+    assert gc.isenabled()
