@@ -30,8 +30,10 @@ class Checkpoint:
         self._files = {tensor_name: file for file in files for tensor_name in file.entries}
 
     @classmethod
-    def open(cls, name_or_folder: str | os.PathLike[str]) -> "Checkpoint":
+    def open(cls, name_or_folder: "str | os.PathLike[str] | Checkpoint") -> "Checkpoint":
         """Open a local folder, or else the hub model of that name."""
+        if isinstance(name_or_folder, Checkpoint):  # The benchmarks bring random weights this way.
+            return name_or_folder
         if not isinstance(name_or_folder, str | os.PathLike):
             raise TypeError(f"a model is a hub name or a folder, not {type(name_or_folder).__name__}")
         name = os.fspath(name_or_folder)

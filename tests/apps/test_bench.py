@@ -2,26 +2,30 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from bench import material, results, turns
+from bench.contest import Contest
 from bench.turns import Figure, take_turns
 from examples.autocomplete import Autocomplete
 from lockstep import Engine, SamplingParams, load_model
 from lockstep.apps.bench import meters, samplers
 from lockstep.apps.bench.bandwidth import read_bandwidth
-from lockstep.apps.bench.internals import Shape
-from lockstep.apps.bench.random_model import write_random_checkpoint
+from lockstep.apps.bench.internals import Shape, open_model
 from lockstep.apps.bench.report import as_text
 from tests.apps.commands import QUICK, run
 from tests.checkpoints import FAMILIES, VOCAB_SIZE
+from tests.extras import needs
 
+CPU = torch.device("cpu")
 SMALL = "--threads", 1, "--rounds", 1, "--max-tokens", 4, "--batch", "1,3", "--context", "5,20"
 
 
+@needs("plot")
 def test_a_config_alone_gives_a_table_json_and_a_plot(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("lockstep.apps.bench.run.read_bandwidth", lambda device, threads: 4e9)
     checkpoint, output, plot = tiny("gpt2"), tmp_path / "speed.json", tmp_path / "speed.svg"
@@ -60,10 +64,10 @@ def test_on_a_gpu(tiny):
         (["--threads", "0"], "threads must be"),
         (["--weights", "int8,int3"], "'int3'"),
         (["--compile", "auto"], "'auto'"),
-        (["--plot", "speed.doc"], "picture's name"),
+        pytest.param(["--plot", "speed.doc"], "picture's name", marks=needs("plot")),
         (["--output", "kept.json"], "--force"),
         (["--output", "missing/speed.json"], "cannot write"),
-        (["--output", "speed.svg", "--plot", "speed.svg"], "same file"),
+        pytest.param(["--output", "speed.svg", "--plot", "speed.svg"], "same file", marks=needs("plot")),
         (["--output", "model/config.json", "--force"], "part of the model"),
     ],
 )
@@ -76,12 +80,15 @@ def test_mistakes_are_refused_before_measuring(tiny, tmp_path, monkeypatch, flag
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_random_weights_have_the_size_of_the_real_model(tiny, tmp_path, family):
-    checkpoint = tiny(family)
-    write_random_checkpoint(checkpoint.folder / "config.json", tmp_path)
-    shapes = Shape.of(tmp_path).tensors().values()
-    assert sum(torch.Size(shape).numel() for shape in shapes) == checkpoint.model.num_parameters()
-    logits = load_model(tmp_path)(torch.tensor([[1, 2, 3]]))
+@pytest.mark.parametrize("weights", ["exact", "int4"])
+def test_random_weights_have_the_size_of_the_real_model(tiny, family, weights):
+    checkpoint, config = tiny(family), tiny(family).folder / "config.json"
+    assert Shape.of(config).parameters == checkpoint.model.num_parameters()
+    random, real = (load_model(open_model(path, CPU, weights), weights=weights) for path in (config, checkpoint.folder))
+    assert [(each.shape, each.dtype) for each in random.buffers()] == [
+        (each.shape, each.dtype) for each in real.buffers()
+    ]
+    logits = random(torch.tensor([[1, 2, 3]]))
     assert logits.isfinite().all() and len(logits[0, -1].unique()) > VOCAB_SIZE / 2
 
 
@@ -89,26 +96,32 @@ def test_the_read_loops_read_all_that_they_count():
     assert read_bandwidth(torch.device("cpu"), threads=3, size=1 << 20) > 0  # It raises if a loop's sum is short.
 
 
-def test_a_gpu_is_timed_with_events(monkeypatch):
-    milliseconds, waited = iter([10, 12, 17]), []
+def test_a_gpu_is_timed_by_events_between_replays_of_a_graph(monkeypatch):
+    milliseconds, log = iter([10, 30, 80]), []
 
     class Event:
         def __init__(self, enable_timing):
             assert enable_timing
 
-        def record(self, stream):
+        def record(self):
             self.time = next(milliseconds)
+            log.append("event")
 
         def synchronize(self):
-            waited.append(self.time)
+            log.append(self.time)
 
         def elapsed_time(self, end):
             return end.time - self.time
 
+    def capture(run):
+        run()
+        return lambda: log.append("replay")
+
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    assert meters.time_calls(lambda: None, torch.device("cuda"), 2) == [0.002, 0.005]
-    assert waited == [17]
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(meters, "CudaRecorder", lambda: SimpleNamespace(capture=capture))
+    assert meters.time_calls(lambda: log.append("call"), torch.device("cuda"), 2) == pytest.approx([0.002, 0.005])
+    assert log == ["call"] * 10 + ["replay", "event"] * 3 + [80]
 
 
 @pytest.mark.parametrize("draw", [samplers.race, samplers.multinomial])
@@ -138,22 +151,45 @@ def test_a_verdict_rests_on_the_median_of_each_rounds_ratio():
     assert Figure("", "MB", ours, "", theirs).verdict == ""
 
 
+@needs("plot")
 def test_results_merge_and_render_between_the_markers(tmp_path):
     from bench.render import BEGIN, END, render
 
     stored, page = tmp_path / "results.json", tmp_path / "page.md"
     for model, speed in (("135M", 1), ("gpt2", 120), ("135M", 150)):
-        contest = SimpleNamespace(model=model, threads=2, compile="aot", chosen=[])
+        contest = SimpleNamespace(
+            model=model, threads=2, compile="aot", chosen=[], instruction_sets={"Lockstep": "AVX2"}
+        )
         results.merge(stored, "decode", contest, [Figure("Decode", "tokens/s", [speed], "peer", [100], 1.3)])
     page.write_text(f"Before\n{BEGIN}\nstale\n{END}\nAfter\n")
     render(stored, page)
     text = page.read_text()
     assert text.startswith("Before\n") and text.endswith("\nAfter\n") and "stale" not in text
     assert [line for line in text.splitlines() if line.startswith("| Decode")] == [
-        "| Decode | 135M | 150 tokens/s | peer | 100 tokens/s | 1.50× | ≥ 1.3× | met |",
-        "| Decode | gpt2 | 120 tokens/s | peer | 100 tokens/s | 1.20× | ≥ 1.3× | missed |",
+        "| Decode | 135M | 150 tokens/s | peer | 100 tokens/s | 1.50× |",
+        "| Decode | gpt2 | 120 tokens/s | peer | 100 tokens/s | 1.20× |",
     ]
-    assert "Decode, gpt2 / peer" in (tmp_path / "plots" / "decoding.svg").read_text()
+    assert "Lockstep AVX2" in text and "Decode, gpt2 / peer" in (tmp_path / "plots" / "decoding.svg").read_text()
+
+
+def test_figures_of_two_processors_with_one_name_do_not_merge(tmp_path, monkeypatch):
+    def merge_on(family):
+        fields = {"model name": "AMD EPYC", "cpu family": family, "model": "1"}
+        monkeypatch.setattr(meters, "_system_field", lambda file, name: fields.get(name))
+        contest = SimpleNamespace(model="135M", threads=2, compile="aot", chosen=[], instruction_sets={})
+        results.merge(tmp_path / "results.json", "decode", contest, [])
+
+    merge_on("25")
+    with pytest.raises(ValueError, match=r"from AMD EPYC \(family 25, model 1\), and this is AMD EPYC \(family 26"):
+        merge_on("26")
+
+
+def test_both_sides_score_the_same_choices_and_say_their_instruction_sets(tiny):
+    context, choices = list(range(5, 25)), [[1, 2, 3], [4, 5, 6]]
+    with Contest(str(tiny().folder), 1, 1, "eager") as contest:
+        ours, theirs = (side.call("choose", context, choices) for side in (contest.lockstep(), contest.transformers()))
+    assert theirs["scores"] == pytest.approx(ours["scores"], abs=1e-3)
+    assert contest.instruction_sets.keys() == {"Lockstep", "Transformers"}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

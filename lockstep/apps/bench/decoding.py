@@ -4,15 +4,17 @@ import os
 import random
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 from statistics import median
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
 from lockstep import Engine, SamplingParams
-from lockstep.apps.bench.meters import Stopwatch, peak_memory
+from lockstep.apps.bench.internals import open_model
+from lockstep.apps.bench.meters import peak_memory
 from lockstep.apps.bench.plan import Plan
 
 
@@ -29,7 +31,7 @@ def measure(plan: Plan, weights: str, mode: str, caches: str | None) -> list[dic
         device = torch.device(stats["device"])
         # Shortest first, since the peak of memory only rises.
         for batch, context in sorted(product(plan.batches, plan.contexts), key=lambda pair: pair[0] * pair[1]):
-            _, *rounds = (_token_times(engine, plan, batch, context, device) for _ in range(plan.rounds + 1))
+            _, *rounds = (_token_times(engine, plan, batch, context) for _ in range(plan.rounds + 1))
             gaps = [gap for times in rounds for gap in times[1:]]
             rows.append({
                 "weights": weights, "compile": mode, "batch": batch, "context": context, "backend": stats["backend"],
@@ -47,27 +49,29 @@ def measure(plan: Plan, weights: str, mode: str, caches: str | None) -> list[dic
 def _load(plan: Plan, weights: str, mode: str, caches: str | None) -> Engine:
     arguments: dict[str, Any] = plan.load | {"weights": weights, "compile": mode, "enable_prefix_caching": False}
     arguments |= {"max_batch": max(plan.batches), "max_seq_len": plan.load["max_seq_len"] or plan.positions}
+    arguments["model"] = open_model(plan.load["model"], torch.device(plan.load["device"]), weights)
     if caches:
         arguments["cache_dir"] = caches
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
     return Engine.load(**arguments)
 
 
-def _token_times(engine: Engine, plan: Plan, batch: int, context: int, device: torch.device) -> list[float]:
+def _token_times(engine: Engine, plan: Plan, batch: int, context: int) -> list[float]:
     """The seconds before each token of the batch's last request. The others outlast it, so the batch stays full."""
     vocabulary = range(engine.stats()["vocab_size"])
     *others, last = (random.Random().choices(vocabulary, k=context) for _ in range(batch))
     params = SamplingParams(max_tokens=plan.new_tokens, temperature=0, ignore_eos=True)
     longer = replace(params, max_tokens=plan.new_tokens + plan.head_start(batch, context))
     with ExitStack() as streams:
-        stopwatch = Stopwatch(device)
+        # The host's clock, on a GPU too: a token has arrived when it is read, but a CUDA event would wait for the
+        # step that is queued ahead.
+        times = [perf_counter()]
         running = [streams.enter_context(engine.stream(prompt, longer)) for prompt in others]
         for chunk in streams.enter_context(engine.stream(last, params)):
             if chunk.error:
                 raise chunk.error
-            for _ in chunk.token_ids:
-                stopwatch.mark()
+            times += [perf_counter()] * len(chunk.token_ids)
     for stream in running:  # They are cancelled. Wait for their ends, so that the next round starts on an idle engine.
         if error := [*stream][-1].error:
             raise error
-    return stopwatch.laps()
+    return [end - start for start, end in pairwise(times)]

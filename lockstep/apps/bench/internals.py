@@ -10,8 +10,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lockstep import BuildError, TransformerDecoder
+from lockstep import BuildError
 from lockstep.engine.step.modes import COMPILE_MODES
+from lockstep.engine.step.replay import CudaRecorder
+from lockstep.engine.step.traced import with_own_code
 from lockstep.kernels.native import find_compiler
 from lockstep.kernels.sample import sample
 from lockstep.kernels.store import Artifact, cache_folder, fingerprint
@@ -20,22 +22,31 @@ from lockstep.models.checkpoint import Checkpoint
 from lockstep.models.config import Architecture
 from lockstep.models.errors import check_choice
 from lockstep.models.families import read_architecture
-from lockstep.models.layers import Storage
 from lockstep.models.loading import WEIGHTS, architecture_of
-from lockstep.models.parts import find_parts
 from lockstep.models.placement import resolve_backend, resolve_device
+from lockstep.models.random_weights import RandomCheckpoint, stored_shapes
 from lockstep.models.text_files import read_json
 
 __all__ = [
     "COMPILE_MODES",
     "WEIGHTS",
+    "CudaRecorder",
     "Shape",
     "build_library",
     "check_choice",
     "fused_sampler",
+    "open_model",
     "resolve_device",
     "usable_cores",
+    "with_own_code",
 ]
+
+
+def open_model(model: str | Path, device: torch.device, weights: str = "exact") -> Checkpoint:
+    """A hub name or a folder, or random `weights` on `device` for a config file."""
+    return (
+        RandomCheckpoint(read_json(Path(model)), device, weights) if Path(model).is_file() else Checkpoint.open(model)
+    )
 
 
 @dataclass(frozen=True)
@@ -59,21 +70,15 @@ class Shape:
     def max_positions(self) -> int:
         return self.architecture.config.max_positions
 
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        """The names and shapes that a checkpoint stores."""
-        parts = find_parts(TransformerDecoder(self.architecture.config, Storage("reference", "fp32", "fp32", "fp32")))
-        shapes = {}
-        for source in self.architecture.sources:
-            stacked = [parts[name].shape for name in source.parts]
-            shape = (sum(each[0] for each in stacked), *stacked[0][1:])
-            shapes[source.names[0]] = shape[::-1] if source.transposed else shape
-        return shapes
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, stored_shapes(self.architecture).values()))
 
     def share_read(self) -> float:
         """The share of the weights that a step reads. Of a table that is only looked up, it reads one row."""
         config = self.architecture.config
         looked_up = (sum(config.position_tables) + (0 if config.tied else config.vocab_size)) * config.dim
-        return 1 - looked_up / sum(map(math.prod, self.tensors().values()))
+        return 1 - looked_up / self.parameters
 
     def cache_values(self) -> int:
         """How many numbers the KV cache holds for a token."""

@@ -13,39 +13,38 @@ from typing import Any
 import psutil
 import torch
 
+from lockstep.apps.bench.internals import CudaRecorder
 
-class Stopwatch:
-    """Starts when made. On a GPU its marks are CUDA events, so marking never waits for the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._marks: list[Any] = []
-        self.mark()
-
-    def mark(self) -> None:
-        if self._device.type == "cuda":
-            self._marks.append(torch.cuda.Event(enable_timing=True))
-            self._marks[-1].record(torch.cuda.current_stream(self._device))
-        else:
-            self._marks.append(perf_counter())
-
-    def laps(self) -> list[float]:
-        """The seconds from each mark to the next."""
-        if self._device.type != "cuda":
-            return [end - start for start, end in pairwise(self._marks)]
-        self._marks[-1].synchronize()
-        return [start.elapsed_time(end) / 1e3 for start, end in pairwise(self._marks)]
+_CALLS_IN_A_GRAPH = 10  # So that starting a replay, which takes microseconds, hardly counts.
 
 
-def time_calls(work: Callable[[], object], device: torch.device, repeats: int) -> list[float]:
-    stopwatch = Stopwatch(device)
+def time_calls(work: Callable[[], Any], device: torch.device, repeats: int) -> list[float]:
+    """The seconds that a call takes, `repeats` times over.
+
+    On a GPU the calls are replayed from a CUDA graph, as in decoding. Launching them from Python would take longer
+    than running them.
+    """
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return _time_replays(work, repeats)
+    times = [perf_counter()]
     for _ in range(repeats):
         work()
-        stopwatch.mark()
-    return stopwatch.laps()
+        times.append(perf_counter())
+    return [end - start for start, end in pairwise(times)]
 
 
-def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 10) -> float:
+def _time_replays(work: Callable[[], Any], repeats: int) -> list[float]:
+    replay = CudaRecorder().capture(lambda: [work() for _ in range(_CALLS_IN_A_GRAPH)])
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:  # The first replay, which uploads the graph, is not timed.
+        replay()
+        event.record()
+    events[-1].synchronize()
+    return [start.elapsed_time(end) / 1e3 / _CALLS_IN_A_GRAPH for start, end in pairwise(events)]
+
+
+def best_seconds(work: Callable[[], Any], device: torch.device, repeats: int = 10) -> float:
     return min(time_calls(work, device, repeats))
 
 
@@ -63,7 +62,11 @@ def peak_memory(device: torch.device) -> int:
 
 
 def processor_name() -> str:
-    return _system_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+    """With its family and model, since a virtual machine gives several generations one name, such as "AMD EPYC"."""
+    name = _system_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
+    fields = ("cpu family", "model", "CPU implementer", "CPU part")
+    details = [f"{field.split()[-1]} {value}" for field in fields if (value := _system_field("/proc/cpuinfo", field))]
+    return f"{name} ({', '.join(details)})" if details else name
 
 
 def _system_field(file: str, name: str) -> str | None:

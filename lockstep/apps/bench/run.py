@@ -3,10 +3,9 @@
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
@@ -18,7 +17,6 @@ from lockstep.apps.bench.bandwidth import read_bandwidth
 from lockstep.apps.bench.internals import Shape, usable_cores
 from lockstep.apps.bench.meters import processor_name
 from lockstep.apps.bench.plan import Plan
-from lockstep.apps.bench.random_model import write_random_checkpoint
 
 Result = TypeVar("Result")
 
@@ -33,14 +31,8 @@ def run(plan: Plan, announce: Callable[[str], object]) -> dict[str, Any]:
     if plan.positions > (limit := min(plan.load["max_seq_len"] or shape.max_positions, shape.max_positions)):
         raise ValueError(f"the longest sequence would have {plan.positions} tokens, but {limit} fit: lower --context")
 
-    with ExitStack() as cleanup:
-        source = model
-        if Path(model).is_file():
-            announce("writing random weights")
-            source = cleanup.enter_context(TemporaryDirectory(prefix="lockstep-bench-"))
-            write_random_checkpoint(Path(model), Path(source))
-        plan = replace(plan, load=plan.load | {"model": source, "threads": threads})
-        rows = [row for pair in product(plan.weights, plan.modes) for row in _decode(plan, *pair, announce)]
+    plan = replace(plan, load=plan.load | {"threads": threads})
+    rows = [row for pair in product(plan.weights, plan.modes) for row in _decode(plan, *pair, announce)]
 
     announce("measuring the memory's read bandwidth")
     bandwidth, share_read = read_bandwidth(device, threads), shape.share_read()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.apps.bench.internals import fused_sampler
+from lockstep.apps.bench.internals import fused_sampler, with_own_code
 from lockstep.apps.bench.meters import time_calls
 from lockstep.apps.bench.plan import Plan
 
@@ -20,26 +20,39 @@ WARM_UP, CALLS = 3, 10  # `CALLS` in each round.
 
 def measure(plan: Plan, vocab_size: int) -> list[dict[str, Any]]:
     """One row for each batch size and filter. It expects a new process."""
-    device, rows = torch.device(plan.load["device"]), []
-    for batch, (name, settings) in product(plan.batches, FILTERS.items()):
-        fused = fused_sampler(
-            batch, device, plan.load["threads"], temperature=TEMPERATURE, backend=plan.load["backend"], **settings
-        )
-        samplers: dict[str, Callable[[Tensor], Tensor]] = {
-            "fused_ms": fused,
+    device, compiled = torch.device(plan.load["device"]), set(plan.modes) != {"eager"}
+    return [
+        Lineup(batch, vocab_size, name, device, plan.load["threads"], plan.load["backend"], compiled).time(plan.rounds)
+        for batch, name in product(plan.batches, FILTERS)
+    ]
+
+
+class Lineup:
+    """The samplers for one batch size and one of `FILTERS`. They have all compiled once it is made."""
+
+    def __init__(
+        self, batch: int, vocab_size: int, name: str, device: torch.device, threads: int, backend: str, compiled: bool
+    ) -> None:
+        settings = FILTERS[name]
+        self._row = {"batch": batch, "filter": name, "compiled_ms": None}
+        self._logits = 3 * torch.randn(batch, vocab_size, device=device)
+        self._samplers: dict[str, Callable[[Tensor], Tensor]] = {
+            "fused_ms": fused_sampler(batch, device, threads, temperature=TEMPERATURE, backend=backend, **settings),
             "eager_ms": partial(race, **settings),
             "multinomial_ms": partial(multinomial, **settings),
         }
-        if set(plan.modes) != {"eager"}:
-            torch.compiler.reset()  # Each row is a new graph, and past a few of them compiling would stop.
-            samplers["compiled_ms"] = partial(torch.compile(race, fullgraph=True, dynamic=False), **settings)
-        logits = 3 * torch.randn(batch, vocab_size, device=device)
-        row: dict[str, Any] = {"batch": batch, "filter": name, "compiled_ms": None}
-        for column, draw in samplers.items():
-            times = time_calls(partial(draw, logits), device, WARM_UP + CALLS * plan.rounds)
-            row[column] = 1e3 * median(times[WARM_UP:])
-        rows.append(row)
-    return rows
+        if compiled:
+            own = torch.compile(with_own_code(race), fullgraph=True, dynamic=False)
+            self._samplers["compiled_ms"] = partial(own, **settings)
+        for draw in self._samplers.values():
+            draw(self._logits)
+
+    def time(self, rounds: int) -> dict[str, Any]:
+        def milliseconds(draw: Callable[[Tensor], Tensor]) -> float:
+            times = time_calls(partial(draw, self._logits), self._logits.device, WARM_UP + CALLS * rounds)
+            return 1e3 * median(times[WARM_UP:])
+
+        return self._row | {column: milliseconds(draw) for column, draw in self._samplers.items()}
 
 
 def race(logits: Tensor, top_k: int = 0, top_p: float = 1.0) -> Tensor:
