@@ -1,0 +1,139 @@
+"""The GPU check from end to end on the CPU, and that its checks can fail."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.gpu_check.setting import Setting
+from bench.gpu_check.stages import STAGES
+from tests.extras import MODULES, needs
+
+pytest.importorskip("triton", reason="Triton is not installed")
+from bench.gpu_check import engines, kernels, laws
+from lockstep.kernels import triton as backend
+
+ROOT = Path(__file__).parents[2]
+CPU = Setting(torch.device("cpu"))
+interpreted = pytest.mark.skipif(not backend.INTERPRETED, reason="this process runs its kernels on the GPU")
+
+
+def gpu_check(*arguments, **environment):
+    command = [sys.executable, "-m", "bench.gpu_check", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+
+
+def without(folder, *modules):
+    """An environment in which `modules` are not installed."""
+    (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({modules}))")
+    return {"PYTHONPATH": str(folder), "HF_HUB_OFFLINE": "1"}
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rehearsal")
+    environment = without(folder, *MODULES["constrained"], *MODULES["serve"], "ray", "lm_eval")
+    done = gpu_check("--device", "cpu", "--output", folder / "out", "--minutes", 20, **environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return folder / "out"
+
+
+@pytest.fixture(scope="module")
+def report(output):
+    return json.loads((output / "report.json").read_text())
+
+
+@pytest.mark.parametrize("name", [stage.name for stage in STAGES])
+def test_a_stage_passes_and_leaves_its_json_and_log(output, report, name):
+    stage = report["stages"][name]
+    assert json.loads((output / "stages" / f"{name}.json").read_text()) == stage
+    if name.startswith("transformers") and version("transformers").startswith("4."):
+        assert (stage["status"], stage["rows"]) == ("skipped", [])
+    else:
+        assert stage["status"] == "passed" and str(stage["rows"][-1]) in (output / "stages" / f"{name}.log").read_text()
+
+
+@needs("plot")
+def test_a_report_becomes_a_pages_figures_unless_it_is_a_rehearsal(output, report, tmp_path):
+    from bench.render import BEGIN, END, GPU_PAGE, render_gpu
+
+    assert BEGIN in GPU_PAGE.read_text()
+    with pytest.raises(SystemExit, match="rehearsal"):
+        render_gpu(output / "report.json")
+    crash = {"status": "crashed", "reason": "exit status -11", "rows": []}
+    measured = report | {"rehearsal": False, "device": "A card", "stages": report["stages"] | {"replay": crash}}
+    (tmp_path / "report.json").write_text(json.dumps(measured))
+    (page := tmp_path / "gpu.md").write_text(f"Before\n{BEGIN}\nstale\n{END}\nAfter\n")
+    render_gpu(tmp_path / "report.json", page)
+    text, decoding = page.read_text(), report["stages"]["decode-8B"]["rows"][0]
+    assert "Measured on A card" in text and "| replay | crashed | exit status -11 |" in text and "stale" not in text
+    assert f"| Lockstep | 8B | bf16 | decode, batch 1 | {decoding['tokens_per_second']:,.0f} |" in text
+    assert len(re.findall(r"^\| \w+ = \w+ \| (?:yes|no) ", text, re.MULTILINE)) == 5
+    assert len(re.findall(r"^\| (?:Engine|torchtune's) ", text, re.MULTILINE)) == 7
+
+
+def test_it_needs_no_optional_package_and_no_command_line_library(tmp_path):
+    environment = without(tmp_path, "transformers", "typer", "matplotlib")
+    done = gpu_check(
+        "--device", "cpu", "--output", tmp_path / "out", "--only", "transformers-8B", "modes-eager", **environment
+    )
+    assert done.returncode == 0, done.stderr
+    stages = json.loads((tmp_path / "out" / "report.json").read_text())["stages"]
+    assert {name: stage["status"] for name, stage in stages.items()} == {
+        "transformers-8B": "skipped",
+        "modes-eager": "passed",
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--only", "mode"], "no stage 'mode'"), (["--device", "cuda:99"], "cuda:99"), ([], "not empty")],
+)
+def test_mistakes_are_refused(tmp_path, flags, cause):
+    (tmp_path / "report.json").write_text("kept")
+    done = gpu_check("--device", "cpu", "--output", tmp_path, *flags)
+    assert done.returncode == 2 and cause in done.stderr
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["kept"]
+
+
+@interpreted
+def test_the_first_stage_launches_every_kernel_and_notices_wrong_results(monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    launched, run = set(), InterpretedFunction.run
+    spoiled = {"_multiply": 4, "_project": 2, "_attend": 5, "_finish": 6}  # Which argument is the result.
+
+    def run_and_spoil(kernel, *arguments, **options):
+        run(kernel, *arguments, **options)
+        launched.add(name := kernel.fn.__name__)
+        if name in spoiled:
+            arguments[spoiled[name]].add_(0.05)
+
+    monkeypatch.setattr(InterpretedFunction, "run", run_and_spoil)
+    rows = list(kernels.check(CPU))
+    assert [row for row in rows if row["passed"] or "cause" in row] == []
+    sources = "".join(file.read_text() for file in Path(backend.__file__).parent.glob("*.py"))
+    assert launched == set(re.findall(r"wrap_triton\((\w+)\)", sources))
+
+
+@interpreted
+def test_a_replay_that_does_nothing_is_noticed(monkeypatch):
+    monkeypatch.setattr(engines._Rerunner, "capture", lambda self, run: (outputs := run()) and (lambda: outputs))
+    assert [row["passed"] for row in engines.check_replay(CPU)] == [False, False]
+
+
+@interpreted
+def test_a_dependence_on_the_batch_is_reported(monkeypatch):
+    from lockstep.kernels import linear
+
+    product = linear._product
+    monkeypatch.setattr(linear, "_product", lambda x, *rest: product(x, *rest) * (1 + len(x) / 1000))
+    first = next(stage := laws.check(CPU))
+    stage.close()
+    assert (first["law"], first["holds"]) == ("batched = alone", False)
