@@ -31,6 +31,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"there is no comparison {unknown[0]}; there are {', '.join(COMPARISONS)}")
     if min(arguments.rounds, arguments.threads) < 1:
         parser.error("--rounds and --threads must be at least 1")
+    try:
+        results.check_processor(arguments.results)
+    except ValueError as error:
+        parser.error(str(error))
     return arguments
 
 
@@ -39,7 +43,8 @@ def run_one(name: str, model: str, arguments: argparse.Namespace) -> None:
     with Contest(model, arguments.threads, arguments.rounds, arguments.compile) as contest:
         for figure in COMPARISONS[name][0](contest):
             figures.append(figure)
-            print("{} [{}]: {}; {}: {}; {}  {} {}".format(*results.cells(model, figure)).rstrip(), flush=True)
+            line = "{} [{}]: {}; {}: {}; {}".format(*results.cells(model, figure))
+            print(f"{line}  {figure.target} {figure.verdict}".rstrip(), flush=True)
     results.merge(arguments.results, name, contest, figures)
     print(f"({name} on {model} took {time.perf_counter() - start:.0f} s)", file=sys.stderr)
 

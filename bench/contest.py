@@ -33,9 +33,16 @@ class Contest(ExitStack):
         self.max_positions = self.config.get("max_position_embeddings") or self.config["n_positions"]
         self.passages = partial(passages, model)
         self.chosen: list[dict[str, Any]] = []  # The settings that won each trial.
+        self._sides: list[Side] = []
 
     def side(self, peer: str, environment: dict[str, str] | None = None, **arguments: Any) -> Side:
-        return self.enter_context(Side(peer, environment, model=self.model, threads=self.threads, **arguments))
+        self._sides.append(Side(peer, environment, model=self.model, threads=self.threads, **arguments))
+        return self.enter_context(self._sides[-1])
+
+    @property
+    def instruction_sets(self) -> dict[str, str]:
+        """By engine. It is whole once the contest has been left."""
+        return {side.peer.split(".")[1]: side.instruction_set for side in self._sides if side.instruction_set}
 
     def lockstep(self, weights: str = "exact", **options: Any) -> Side:
         return self.side("ours.Lockstep", **{"weights": weights, "compile": self.compile} | options)

@@ -1,6 +1,13 @@
-"""Writes the figures into docs/performance.md, between its two markers: `python -m bench.render [RESULTS [PAGE]]`."""
+"""Writes figures into the manual, between a page's two markers.
 
+python -m bench.render [RESULTS [PAGE]]    the comparisons, into docs/performance.md
+python -m bench.render --gpu REPORT        a report of `bench.gpu_check`, into docs/gpu.md
+"""
+
+import argparse
+import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import matplotlib
@@ -10,6 +17,8 @@ from matplotlib.ticker import NullFormatter
 import bench.comparisons  # noqa: F401
 from bench import results
 from bench.contest import COMPARISONS
+from bench.gpu_check.figures import describe_report
+from bench.markdown import table
 from bench.sides import ROOT
 from bench.turns import Figure
 
@@ -21,26 +30,46 @@ SECTIONS = {
     "methods": "Scoring and decoding methods",
     "serving": "In an application",
 }
-COLORS = {"met": "tab:green", "missed": "tab:red", "": "tab:gray"}
+PERFORMANCE_PAGE, GPU_PAGE = ROOT / "docs" / "performance.md", ROOT / "docs" / "gpu.md"
 Rows = list[tuple[str, Figure]]  # Each with its model.
 
 
-def render(source: Path = results.RESULTS, page: Path = ROOT / "docs" / "performance.md") -> None:
+def render(source: Path = results.RESULTS, page: Path = PERFORMANCE_PAGE) -> None:
     if not (stored := results.read(source)):
         sys.exit(f"there are no results in {source}: run `python -m bench` first")
-    before, rest = page.read_text().split(BEGIN)
-    setups = {_describe(entry["setup"]) for models in stored.values() for entry in models.values()}
-    parts = sorted(setups)
+    everything = [entry for models in stored.values() for entry in models.values()]
+    parts = [*sorted({_describe(entry["setup"]) for entry in everything}), _instruction_sets(everything)]
     for module, title in SECTIONS.items():
         names = [name for name, (run, _) in COMPARISONS.items() if run.__module__.endswith(module) and name in stored]
         entries = [(model, entry) for name in names for model, entry in sorted(stored[name].items())]
         if rows := [(model, Figure(**figure)) for model, entry in entries for figure in entry["figures"]]:
-            parts += [f"### {title}", f"`python -m bench {' '.join(names)}`", _table(rows)]
+            parts += [
+                f"### {title}",
+                f"`python -m bench {' '.join(names)}`",
+                table(results.COLUMNS, [results.cells(*row) for row in rows]),
+            ]
             # A ratio of sizes or errors is better when lower, and would mislead among the speeds.
             if speeds := [(model, figure) for model, figure in rows if figure.at_most is None]:
                 _plot(speeds, page.parent / "plots" / f"{module}.svg")
                 parts.append(f"![The ratios of speeds in that table](plots/{module}.svg)")
+    _write(page, parts)
+
+
+def render_gpu(source: Path, page: Path = GPU_PAGE) -> None:
+    report = json.loads(source.read_bytes())
+    if report["rehearsal"] and page.resolve() == GPU_PAGE.resolve():
+        sys.exit(f"{source} is of a rehearsal on a CPU, so it has no figures for {GPU_PAGE.name}")
+    _write(page, describe_report(report))
+
+
+def _write(page: Path, parts: Iterable[str]) -> None:
+    before, rest = page.read_text().split(BEGIN)
     page.write_text("\n\n".join([before + BEGIN, *parts, END + rest.split(END)[1]]))
+
+
+def _instruction_sets(entries: list[dict]) -> str:
+    used = sorted({pair for entry in entries for pair in entry["instruction_sets"].items()})
+    return f"Instruction sets, as each side reports its own: {'; '.join(map(' '.join, used))}."
 
 
 def _describe(setup: dict) -> str:
@@ -50,29 +79,34 @@ def _describe(setup: dict) -> str:
     )
 
 
-def _table(rows: Rows) -> str:
-    lines = [results.COLUMNS, ["---"] * len(results.COLUMNS), *(results.cells(*row) for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
 def _plot(rows: Rows, path: Path) -> None:
     canvas = Canvas(figsize=(10, 0.9 + 0.24 * len(rows)), layout="constrained")
     axes = canvas.subplots()
     for place, (_, figure) in enumerate(rows):
-        axes.barh(place, figure.ratio - 1, left=1, color=COLORS[figure.verdict], alpha=0.7)
+        axes.barh(place, figure.ratio - 1, left=1, color="tab:blue", alpha=0.7)
         axes.plot([min(figure.ratios), max(figure.ratios)], [place, place], color="black", linewidth=0.8)
-        if figure.at_least:
-            axes.plot(figure.at_least, place, "kd", markersize=4)
     axes.set_yticks(range(len(rows)), [f"{each.measure}, {model} / {each.peer}" for model, each in rows], fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="Times as fast. Line: all rounds. Diamond: the target.")
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="Times as fast. The line spans all rounds.")
     path.parent.mkdir(exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "lockstep"}):  # Small, and the same each time.
         canvas.savefig(path, metadata={"Date": None})
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", nargs="?", type=Path, default=results.RESULTS)
+    parser.add_argument("page", nargs="?", type=Path, default=PERFORMANCE_PAGE)
+    parser.add_argument("--gpu", type=Path, metavar="REPORT", help="the report.json that bench.gpu_check wrote")
+    arguments = parser.parse_args()
+    if arguments.gpu:
+        render_gpu(arguments.gpu)
+    else:
+        render(arguments.results, arguments.page)
+
+
 if __name__ == "__main__":
-    render(*map(Path, sys.argv[1:]))
+    main()

@@ -23,6 +23,7 @@ class Side:
 
     def __init__(self, peer: str, environment: dict[str, str] | None = None, **arguments: Any) -> None:
         self.peer, self.arguments, self.environment = peer, arguments, environment or {}
+        self.instruction_set: str | None = None  # Known once its `with` block has ended.
         shared = {"OMP_NUM_THREADS": str(arguments["threads"]), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         self.process = subprocess.Popen(
             [sys.executable, "-m", __name__, peer], cwd=ROOT, env=os.environ | shared | self.environment,
@@ -49,8 +50,12 @@ class Side:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error: object, *_: object) -> None:
+        try:
+            if error is None and self.process.poll() is None:  # Asked last, so that no start-up time includes it.
+                self.instruction_set = self.call("instruction_set")
+        finally:
+            self.close()
 
 
 def with_libraries(name: str) -> dict[str, str]:

@@ -35,16 +35,21 @@ def start(contest: Contest) -> Iterator[Figure]:
 
 @comparison("135M", "360M")
 def cold_start(contest: Contest) -> Iterator[Figure]:
-    """The same with empty caches and default options, beside transformers compiled. One round."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
-        environment = {"LOCKSTEP_CACHE_DIR": f"{empty}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{empty}/inductor"}
-        launches = (
-            partial(contest.transformers, _own_dtype(contest), compiled=True, environment=environment),
-            partial(contest.lockstep, compile="auto", environment=environment),
-        )
-        # transformers prefills eagerly, and compiles only for the second token.
-        theirs, ours = (_seconds_from_launch(contest, launch, 2, 0) for launch in launches)
-    yield Figure("Process start to second token, cold", "s", [ours], "transformers compiled", [theirs], 2)
+    """The same with empty caches: default options beside transformers eager, then both sides compiled. One round."""
+    for ours, compiled, measure, peer in (
+        ("auto", False, "cold", "transformers eager"),
+        ("aot", True, "cold and compiled", "transformers compiled"),
+    ):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+            environment = {"LOCKSTEP_CACHE_DIR": f"{empty}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{empty}/inductor"}
+            their_environment = {"TORCHINDUCTOR_CACHE_DIR": f"{empty}/theirs"}
+            launches = (
+                partial(contest.transformers, _own_dtype(contest), compiled=compiled, environment=their_environment),
+                partial(contest.lockstep, compile=ours, environment=environment),
+            )
+            # transformers prefills eagerly, and compiles only for the second token.
+            their_time, our_time = (_seconds_from_launch(contest, launch, 2, 0) for launch in launches)
+        yield Figure(f"Process start to second token, {measure}", "s", [our_time], peer, [their_time], 1)
 
 
 def _own_dtype(contest: Contest) -> str:
@@ -53,7 +58,7 @@ def _own_dtype(contest: Contest) -> str:
 
 @comparison(*MODELS)
 def memory(contest: Contest) -> Iterator[Figure]:
-    """Resident memory beyond `import torch` after a request of 512 tokens, beside its allowance."""
+    """Resident memory beyond `import torch` after a request of 512 tokens, beside the weights and the cache."""
     script = "import psutil, torch; print(psutil.Process().memory_info().rss)"
     baseline = int(subprocess.check_output([sys.executable, "-c", script])) / 1e6
     for weights in ("exact", "int8", "int4"):
@@ -61,8 +66,10 @@ def memory(contest: Contest) -> Iterator[Figure]:
             ours.call("generate", contest.passages(448), 64)
             stats, used = ours.call("stats"), ours.resident_megabytes() - baseline
         cache = 512 * Shape.of(folder(contest.model)).cache_values() * (4 if stats["cache_dtype"] == "fp32" else 2)
-        allowed = (1.25 * stats["weight_bytes"] + cache) / 1e6
-        yield Figure(f"Resident memory, {weights}", "MB", [used], "1.25 × weights + cache", [allowed], at_most=1)
+        needed, allowed = (stats["weight_bytes"] + cache) / 1e6, (1.25 * stats["weight_bytes"] + cache) / 1e6
+        yield Figure(
+            f"Resident memory, {weights}", "MB", [used], "weights + cache", [needed], at_most=round(allowed / needed, 3)
+        )
 
 
 @comparison("135M")

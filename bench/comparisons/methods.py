@@ -22,7 +22,7 @@ def _transformers(contest: Contest, target: float, name: str = "transformers", *
 
 @comparison("135M")
 def choices(contest: Contest) -> Iterator[Figure]:
-    """Four choices of 8 tokens after a context of 400, beside four passes of transformers."""
+    """Four choices of 8 tokens after a context of 400, beside transformers, which also computes it once."""
 
     def milliseconds(side: Side, turn: int) -> float:
         return 1e3 * side.call("choose", contest.passages(400, 1, turn)[0], contest.passages(8, 4, turn + 1))["total"]

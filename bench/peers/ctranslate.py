@@ -1,6 +1,8 @@
 """CTranslate2. Its decoding loop is native; Python sees the first token and the result."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,8 +23,15 @@ class CTranslate2:
             converter = "from ctranslate2.converters.transformers import main; main()"
             subprocess.run([sys.executable, "-c", converter, *arguments], check=True)
             partial.rename(path)
+        self.path = path
         self.vocabulary = json.loads((path / "vocabulary.json").read_text())
         self.generator = ctranslate2.Generator(str(path), compute_type=weights, intra_threads=threads)
+
+    def instruction_set(self) -> str:
+        """It is told only in the log, when a process loads its first model."""
+        command = [sys.executable, "-c", "import sys, ctranslate2; ctranslate2.Generator(sys.argv[1])", self.path]
+        log = subprocess.run(command, env=os.environ | {"CT2_VERBOSE": "1"}, capture_output=True, text=True).stderr
+        return re.search(r"Selected ISA: (\w+)", log)[1]
 
     def generate(self, prompts: list[list[int]], new: int) -> dict:
         pieces, times = [[self.vocabulary[token] for token in prompt] for prompt in prompts], []

@@ -28,6 +28,9 @@ class Transformers:
             config._compile_all_devices = True  # Otherwise `generate` compiles only on a GPU.
             self.options = {"cache_implementation": "static", "compile_config": config}
 
+    def instruction_set(self) -> str:
+        return torch.backends.cpu.get_cpu_capability()
+
     @torch.inference_mode()
     def generate(
         self, prompts: list[list[int]], new: int, samples: int = 0, beams: int = 0, dola: str | None = None
@@ -55,10 +58,11 @@ class Transformers:
 
     @torch.inference_mode()
     def choose(self, context: list[int], choices: list[list[int]]) -> dict:
-        """One pass for each choice, with logits only where they are needed."""
-        start, scores = perf_counter(), []
-        for choice in choices:
-            ids = torch.tensor([context + choice[:-1]])
-            logits = self.model(ids, logits_to_keep=len(choice), use_cache=False).logits[0]
-            scores.append(logits.float().log_softmax(1)[range(len(choice)), choice].sum().item())
+        """One pass over the context, and one over all the choices, which are of one length, from its cache."""
+        start, ids = perf_counter(), torch.tensor(choices)
+        shared = self.model(torch.tensor([context]), logits_to_keep=1, use_cache=True)
+        shared.past_key_values.batch_repeat_interleave(len(choices))
+        later = self.model(ids[:, :-1], past_key_values=shared.past_key_values).logits
+        logits = torch.cat([shared.logits.expand(len(choices), -1, -1), later], dim=1)
+        scores = logits.float().log_softmax(2).gather(2, ids[:, :, None]).sum((1, 2)).tolist()
         return {"total": perf_counter() - start, "scores": scores}

@@ -1,5 +1,6 @@
 """llama.cpp through its C API: a step costs one call and an argmax in Python."""
 
+import re
 from itertools import takewhile
 from time import perf_counter, sleep
 
@@ -45,6 +46,10 @@ class LlamaCpp:
         params.flash_attn_type, params.no_perf = int(flash_attention), True
         self.context = api.llama_init_from_model(self.model, params)
         self.held: list[int] = []
+
+    def instruction_set(self) -> str:
+        features = api.llama_print_system_info().decode()
+        return " ".join(re.findall(r"\b((?:AVX|AMX|NEON|DOTPROD|MATMUL|SVE)\w*) = 1", features)) or "generic"
 
     def weight_bytes(self) -> int:
         return api.llama_model_size(self.model)

@@ -20,6 +20,9 @@ class Lockstep:
             draft=MODELS.get(draft, draft), **options,
         )  # fmt: skip
 
+    def instruction_set(self) -> str:
+        return torch.ops.lockstep.instruction_set()
+
     def stats(self) -> dict[str, Any]:
         return self.engine.stats()
 

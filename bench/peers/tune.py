@@ -30,6 +30,9 @@ class Torchtune:
         self.model.setup_caches(1, getattr(torch, dtype), decoder_max_seq_len=capacity)
         self.step = torch.compile(generation.generate_next_token, fullgraph=True)
 
+    def instruction_set(self) -> str:
+        return torch.backends.cpu.get_cpu_capability()
+
     def generate(self, prompts: list[list[int]], new: int) -> dict:
         times = []
 
