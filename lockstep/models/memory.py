@@ -63,7 +63,7 @@ def release_buffers(module: nn.Module) -> None:
     """
     on_gpu = any(buffer.is_cuda for buffer in module.buffers())
     for buffer in module.buffers():
-        buffer.set_()
+        buffer.set_()  # type: ignore[call-overload]  # Its stub lacks the form with no source.
     if on_gpu:
         torch.cuda.empty_cache()
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from lockstep import BuildError
 from lockstep.engine.step.modes import COMPILE_MODES
 from lockstep.engine.step.replay import CudaRecorder
-from lockstep.engine.step.traced import with_own_code
 from lockstep.kernels.native import find_compiler
 from lockstep.kernels.sample import sample
 from lockstep.kernels.store import Artifact, cache_folder, fingerprint
@@ -34,11 +33,11 @@ __all__ = [
     "Shape",
     "build_library",
     "check_choice",
+    "compile_apart",
     "fused_sampler",
     "open_model",
     "resolve_device",
     "usable_cores",
-    "with_own_code",
 ]
 
 
@@ -97,6 +96,13 @@ def fused_sampler(
     settings = torch.tensor([[temperature, top_p, 0.0]] * rows, device=device)
     counters = torch.tensor([[top_k, seed, 0] for seed in range(rows)], device=device)
     return lambda logits: sample(logits, settings, counters, backend=resolved).tokens
+
+
+def compile_apart(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Compile `function` for fixed sizes, however often it has been compiled before."""
+    from lockstep.engine.step.traced import with_own_code  # It imports Dynamo, which would count in every peak memory.
+
+    return torch.compile(with_own_code(function), fullgraph=True, dynamic=False)
 
 
 def build_library(source: Path) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.apps.bench.internals import fused_sampler, with_own_code
+from lockstep.apps.bench.internals import compile_apart, fused_sampler
 from lockstep.apps.bench.meters import time_calls
 from lockstep.apps.bench.plan import Plan
 
@@ -42,8 +42,7 @@ class Lineup:
             "multinomial_ms": partial(multinomial, **settings),
         }
         if compiled:
-            own = torch.compile(with_own_code(race), fullgraph=True, dynamic=False)
-            self._samplers["compiled_ms"] = partial(own, **settings)
+            self._samplers["compiled_ms"] = partial(compile_apart(race), **settings)
         for draw in self._samplers.values():
             draw(self._logits)
 
