@@ -1,4 +1,4 @@
-// `attention`. The queries that share a key head go through a tile together, so each key is read once for them.
+// `attention`. Up to six queries that share a key head go through a tile together, and read each key once.
 //
 // Keys are cut into spans at fixed cache indices. Each span gets a softmax of its own, and spans are merged
 // from first to last. One thread may do all of a tile's spans or several may share them: the bits are the same.
