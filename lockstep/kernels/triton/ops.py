@@ -49,7 +49,7 @@ def operator(
             declare(name + arguments)(shapes)
             library.impl(name, interpret, "CompositeExplicitAutograd")
         else:
-            op = torch.library.triton_op(f"lockstep::{name}", launch, mutates_args=mutates)
+            op: Any = torch.library.triton_op(f"lockstep::{name}", launch, mutates_args=mutates)
             op.register_kernel("cuda", launch_on_own_gpu)
         return launch
 
