@@ -5,6 +5,8 @@ from typing import Literal, TypeVar
 
 import torch
 
+from lockstep.kernels.old_torch import shorten_op_descriptions
+
 Backend = Literal["reference", "cpu", "triton"]
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -22,6 +24,7 @@ def declare(schema: str) -> Callable[[_Function], _Function]:
             # One meta tensor among real ones is dispatched here too, and would give uninitialised memory.
             if any(isinstance(argument, torch.Tensor) and not argument.is_meta for argument in arguments):
                 raise ValueError(f"the tensors of {name} must all be on one device")
+            shorten_op_descriptions()  # Here, since a caller's own `torch.compile` needs it too.
             return shapes(*arguments)
 
         library.impl(name, on_meta, "Meta")

@@ -1,8 +1,6 @@
 """The step under `torch.compile`."""
 
-import threading
 from collections.abc import Callable, Sequence
-from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch._inductor import compile as compile_graph
 from torch._inductor import list_mode_options
 
 from lockstep.engine.step.graph import Step, StepFunction
+from lockstep.kernels.old_torch import keep_fake_gpu_alive
 
 # Which inputs share a first dimension.
 SIZE_OF_INPUT = ("tokens", "tokens", "tokens", "tokens", "wanted", "inspected", "wanted", "wanted")
@@ -27,8 +26,7 @@ def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def compile_step(step: Step, mode: str, on_compile: Callable[[], None]) -> StepFunction:
     """The first call compiles one graph, which serves passes of every size."""
-    if torch.__version__ < "2.13":
-        _keep_fake_gpu_alive()
+    keep_fake_gpu_alive()
     # Inductor would record a CUDA graph for every prompt length. `replay` records them for decoding alone.
     options = list_mode_options(mode) | INDUCTOR_OPTIONS | {"triton.cudagraphs": False}
 
@@ -45,20 +43,3 @@ def compile_step(step: Step, mode: str, on_compile: Callable[[], None]) -> StepF
         return compiled(step, *inputs)
 
     return run
-
-
-@cache
-def _keep_fake_gpu_alive() -> None:
-    """Have a thread that never ends make the stand-in for a GPU that tracing uses on a machine without one.
-
-    PyTorch 2.11 frees it with the thread that traced first, such as a closed engine's, and the next trace crashes.
-    """
-    made = threading.Event()
-
-    def hold() -> None:
-        torch._C._ensureCUDADeviceGuardSet()
-        made.set()
-        threading.Event().wait()
-
-    threading.Thread(target=hold, name="fake-gpu", daemon=True).start()
-    made.wait()

@@ -16,6 +16,7 @@ import triton
 from torch._library.triton import set_wrap_triton_enabled
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from lockstep.kernels.old_torch import shorten_op_descriptions
 from lockstep.kernels.ops import declare, library
 
 # Under TRITON_INTERPRET=1, kernels run on CPU tensors through NumPy. That costs by the program, not by the
@@ -49,6 +50,7 @@ def operator(
             declare(name + arguments)(shapes)
             library.impl(name, interpret, "CompositeExplicitAutograd")
         else:
+            shorten_op_descriptions()
             op: Any = torch.library.triton_op(f"lockstep::{name}", launch, mutates_args=mutates)
             op.register_kernel("cuda", launch_on_own_gpu)
         return launch
