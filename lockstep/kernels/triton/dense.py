@@ -12,7 +12,7 @@ from lockstep.kernels.triton.arithmetic import add_product, round_to
 from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator, tiles_by_rows, wrap_triton
 
 _FEW = {"ROWS": 16, "OUTPUTS": 512 if INTERPRETED else 64, "STEP": 64, "num_stages": 4}
-_MANY = {"ROWS": 64, "OUTPUTS": 512 if INTERPRETED else 64, "STEP": 64, "num_stages": 3}
+_MANY = {"ROWS": 64, "OUTPUTS": 512 if INTERPRETED else 64, "STEP": 64, "num_stages": 3, "num_warps": 8}
 
 
 @triton.jit(do_not_specialize=["row_count"])
