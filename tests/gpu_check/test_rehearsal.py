@@ -75,7 +75,7 @@ def test_a_report_becomes_a_pages_figures_unless_it_is_a_rehearsal(output, repor
     assert "Measured on A card" in text and "| replay | crashed | exit status -11 |" in text and "stale" not in text
     assert f"| Lockstep | 8B | bf16 | decode, batch 1 | {decoding['tokens_per_second']:,.0f} |" in text
     assert len(re.findall(r"^\| \w+ = \w+ \| (?:yes|no) ", text, re.MULTILINE)) == 5
-    assert len(re.findall(r"^\| (?:Engine|torchtune's) ", text, re.MULTILINE)) == 7
+    assert len(re.findall(r"^\| (?:Engine|torchtune's) \| [\w-]+ \| 0\.6B ", text, re.MULTILINE)) == 7
 
 
 def test_it_needs_no_optional_package_and_no_command_line_library(tmp_path):
