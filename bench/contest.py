@@ -34,15 +34,21 @@ class Contest(ExitStack):
         self.passages = partial(passages, model)
         self.chosen: list[dict[str, Any]] = []  # The settings that won each trial.
         self._sides: list[Side] = []
+        self._in_process: list[Any] = []
 
     def side(self, peer: str, environment: dict[str, str] | None = None, **arguments: Any) -> Side:
         self._sides.append(Side(peer, environment, model=self.model, threads=self.threads, **arguments))
         return self.enter_context(self._sides[-1])
 
+    def ran_in_process(self, *peers: Any) -> None:
+        """Name the classes of `bench.peers` whose engines ran here, and not as sides."""
+        self._in_process += peers
+
     @property
     def instruction_sets(self) -> dict[str, str]:
         """By engine. It is whole once the contest has been left."""
-        return {side.peer.split(".")[1]: side.instruction_set for side in self._sides if side.instruction_set}
+        sides = {side.peer.split(".")[1]: side.instruction_set for side in self._sides if side.instruction_set}
+        return sides | {peer.__name__: peer.instruction_set() for peer in self._in_process}
 
     def lockstep(self, weights: str = "exact", **options: Any) -> Side:
         return self.side("ours.Lockstep", **{"weights": weights, "compile": self.compile} | options)

@@ -12,6 +12,8 @@ import torch
 
 from bench.contest import Contest, comparison
 from bench.material import MODELS, folder
+from bench.peers.huggingface import Transformers
+from bench.peers.ours import Lockstep
 from bench.quality import PAIRS, Judge
 from bench.sides import Side, with_libraries
 from bench.turns import Figure, take_turns
@@ -47,6 +49,9 @@ def quantized(contest: Contest) -> Iterator[Figure]:
 @comparison(*MODELS)
 def quality(contest: Contest) -> Iterator[Figure]:
     """The KL divergence and the size of int8 and int4, beside llama.cpp Q8_0 and Q4_0."""
+    from bench.peers.llamacpp import LlamaCpp
+
+    contest.ran_in_process(Lockstep, LlamaCpp)
     judge = Judge(contest.model)
     judge.check_conversion()
     for weights, theirs in PAIRS.items():
@@ -136,6 +141,7 @@ def sampler(contest: Contest) -> Iterator[Figure]:
     """One row of 151,936 random logits, beside transformers' warpers and `torch.multinomial`. No model runs."""
     from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+    contest.ran_in_process(Lockstep, Transformers)
     # Made beforehand, since PyTorch's threads spin for a while afterwards and would take a core from the next side.
     rows = 3 * torch.randn(contest.rounds + 1, 20, 1, 151_936, generator=torch.Generator().manual_seed(0))
 

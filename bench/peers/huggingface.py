@@ -28,7 +28,8 @@ class Transformers:
             config._compile_all_devices = True  # Otherwise `generate` compiles only on a GPU.
             self.options = {"cache_implementation": "static", "compile_config": config}
 
-    def instruction_set(self) -> str:
+    @staticmethod
+    def instruction_set() -> str:
         return torch.backends.cpu.get_cpu_capability()
 
     @torch.inference_mode()

@@ -47,7 +47,8 @@ class LlamaCpp:
         self.context = api.llama_init_from_model(self.model, params)
         self.held: list[int] = []
 
-    def instruction_set(self) -> str:
+    @staticmethod
+    def instruction_set() -> str:
         features = api.llama_print_system_info().decode()
         return " ".join(re.findall(r"\b((?:AVX|AMX|NEON|DOTPROD|MATMUL|SVE)\w*) = 1", features)) or "generic"
 

@@ -20,7 +20,8 @@ class Lockstep:
             draft=MODELS.get(draft, draft), **options,
         )  # fmt: skip
 
-    def instruction_set(self) -> str:
+    @staticmethod
+    def instruction_set() -> str:
         return torch.ops.lockstep.instruction_set()
 
     def stats(self) -> dict[str, Any]:
