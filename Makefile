@@ -82,8 +82,8 @@ portable-neon portable-neon-dotprod: EMULATOR = qemu-aarch64
 portable-%:
 	$(if $(TARGET),,$(error $* is not a portable target))
 	mkdir -p build
-	$(CXX) -std=c++20 -O2 -ffp-contract=off -fno-math-errno -pthread $(TARGET) -Ilockstep/kernels/csrc -o build/$@ \
-		tests/kernels/portable.cpp $(filter-out %/ops.cpp,$(wildcard lockstep/kernels/csrc/*.cpp))
+	$(CXX) -std=c++20 -O2 -ffp-contract=off -fno-math-errno -pthread $(TARGET) -Ilockstep/kernels/cpu/csrc -o build/$@ \
+		tests/kernels/portable.cpp $(filter-out %/ops.cpp,$(wildcard lockstep/kernels/cpu/csrc/*.cpp))
 	$(if $(call unsupported,$*),@echo "Skipped $*: this CPU lacks $(NEEDS.$*)." >&2; exit $(SKIP_STATUS),$(EMULATOR) build/$@)
 
 $(VENV)/.core: pyproject.toml

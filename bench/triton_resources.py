@@ -24,9 +24,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import lockstep.kernels.triton  # noqa: F401
-from lockstep.kernels.attention import BLOCK, Heads, attention
-from lockstep.kernels.ops import round_up
-from lockstep.kernels.sample import sample
+from lockstep.kernels.ops.attention import BLOCK, Heads, attention
+from lockstep.kernels.ops.sample import sample
+from lockstep.support.sizes import round_up
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

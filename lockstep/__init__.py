@@ -1,24 +1,24 @@
 """Fast, bit-exact text generation. These names are the public API; the subpackages are internal."""
 
+from lockstep.engine.api.params import SamplingParams
+from lockstep.engine.api.results import Chunk, Completion, Perplexity, Score, Timings
+from lockstep.engine.api.streams import AsyncStream, Stream
 from lockstep.engine.engine import Engine
 from lockstep.engine.methods.beams import BeamSearch
 from lockstep.engine.methods.strategies import Candidate, SamplingStrategy, Strategy, StrategyStep
 from lockstep.engine.parallel.loss import vocab_parallel_cross_entropy
-from lockstep.engine.params import SamplingParams
-from lockstep.engine.results import Chunk, Completion, Perplexity, Score, Timings
-from lockstep.engine.streams import AsyncStream, Stream
-from lockstep.engine.tensors import (
+from lockstep.models.decoder import TransformerDecoder
+from lockstep.models.loading import load_model
+from lockstep.models.saving import save_quantized
+from lockstep.support.errors import BuildError
+from lockstep.torchtune.generation import (
     generate,
     generate_next_token,
     multinomial_sample_one,
     sample,
     update_stop_tokens_tracker,
 )
-from lockstep.kernels.store import BuildError
-from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.loading import load_model
-from lockstep.models.masks import get_causal_mask_from_padding_mask, get_position_ids_from_padding_mask
-from lockstep.models.saving import save_quantized
+from lockstep.torchtune.masks import get_causal_mask_from_padding_mask, get_position_ids_from_padding_mask
 
 __version__ = "0.1.0"
 __all__ = [

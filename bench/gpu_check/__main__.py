@@ -23,8 +23,8 @@ from bench.gpu_check.stages import STAGES, pick
 from bench.gpu_check.supervisor import supervise
 from lockstep import __version__
 from lockstep.apps.bench.meters import processor_name
-from lockstep.kernels.threads import usable_cores
-from lockstep.models.placement import resolve_device
+from lockstep.kernels.backends import resolve_device
+from lockstep.support.cores import usable_cores
 
 _TIME_TO_END = 15  # Seconds that are kept for ending the stages' processes.
 _HOST_BYTES_PER_JOB = 4e9

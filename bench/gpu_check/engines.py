@@ -9,10 +9,10 @@ from torch import Tensor
 from bench.gpu_check.records import Row
 from bench.gpu_check.setting import Setting, judge
 from lockstep import Completion, SamplingParams, TransformerDecoder, load_model
-from lockstep.engine.step.graph import Step
-from lockstep.engine.step.inputs import Pass
-from lockstep.engine.step.replay import CudaRecorder, Replay, ReplayRunner
-from lockstep.engine.step.runner import Runner
+from lockstep.engine.runner.graph import Step
+from lockstep.engine.runner.inputs import Pass
+from lockstep.engine.runner.replay import CudaRecorder, Replay, ReplayRunner
+from lockstep.engine.runner.runner import Runner
 from lockstep.models.cache import KVCache
 
 # How far the logits may be from float32's, as a share of their norm. These are about twice what the format itself

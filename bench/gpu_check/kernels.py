@@ -12,12 +12,12 @@ from torch import Tensor
 import lockstep.kernels.triton  # noqa: F401
 from bench.gpu_check.records import Row
 from bench.gpu_check.setting import Setting, judge
-from lockstep.kernels.attention import BLOCK, INDEX, Heads, attention, rotation
-from lockstep.kernels.matrix import DENSE_FORMATS
-from lockstep.kernels.ops import round_up
-from lockstep.kernels.quantized import BITS, dequantize, round_activations
-from lockstep.kernels.sample import sample
-from lockstep.models.quantize import quantize
+from lockstep.kernels.formats.matrix import DENSE_FORMATS
+from lockstep.kernels.formats.quantized import BITS, dequantize, round_activations
+from lockstep.kernels.formats.rounding import quantize
+from lockstep.kernels.ops.attention import BLOCK, INDEX, Heads, attention, rotation
+from lockstep.kernels.ops.sample import sample
+from lockstep.support.sizes import round_up
 
 # With a 16-bit cache the kernel rounds queries and attention weights to its type too.
 _ATTENTION_TOLERANCES = {"bf16": 1.6e-2, "fp16": 2e-3, "fp32": 1e-5}

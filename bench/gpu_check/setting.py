@@ -12,8 +12,8 @@ import torch
 from bench.gpu_check.records import Row
 from bench.gpu_check.shapes import SHAPES
 from lockstep import Engine
-from lockstep.models.errors import first_line
 from lockstep.models.random_weights import RandomCheckpoint
+from lockstep.support.errors import first_line
 
 _Size = TypeVar("_Size")
 

@@ -5,14 +5,15 @@ import torch
 
 from lockstep.apps.bench.internals import fused_sampler
 from lockstep.apps.bench.samplers import TEMPERATURE, multinomial
-from lockstep.kernels.attention import Heads, attention
-from lockstep.kernels.linear import linear
-from lockstep.kernels.matrix import Matrix
-from lockstep.kernels.native import load_kernels
-from lockstep.kernels.quantized import BITS
-from lockstep.kernels.threads import set_compute_threads, usable_cores
-from lockstep.models.memory import allocate_weights
-from lockstep.models.quantize import quantize
+from lockstep.kernels.backends import set_compute_threads
+from lockstep.kernels.cpu.build import load_kernels
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import BITS
+from lockstep.kernels.formats.rounding import quantize
+from lockstep.kernels.ops.attention import Heads, attention
+from lockstep.kernels.ops.linear import linear
+from lockstep.support.cores import usable_cores
+from lockstep.support.memory import allocate_weights
 
 CPU = torch.device("cpu")
 

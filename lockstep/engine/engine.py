@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from lockstep.engine import requests
-from lockstep.engine.generation import Generation, Request
-from lockstep.engine.jobs import call_with_slots
+from lockstep.engine.api.params import SamplingParams
+from lockstep.engine.api.prompts import Prompt, Text, encode_prompt
+from lockstep.engine.api.results import Completion, Perplexity, Score
+from lockstep.engine.api.streams import AsyncStream, Stream
 from lockstep.engine.methods.beams import BeamSearch
+from lockstep.engine.methods.generation import Generation, Request
 from lockstep.engine.methods.perplexity import measure_perplexity
 from lockstep.engine.methods.strategies import Strategy
-from lockstep.engine.params import SamplingParams
-from lockstep.engine.prompts import Prompt, Text, encode_prompt
 from lockstep.engine.requests import Blank
-from lockstep.engine.results import Completion, Perplexity, Score
 from lockstep.engine.runtime import Runtime
+from lockstep.engine.scheduling.jobs import call_with_slots
 from lockstep.engine.startup import Options, Started, start
-from lockstep.engine.streams import AsyncStream, Stream
-from lockstep.engine.validation import integer, items, token_ids
-from lockstep.kernels.matrix import Matrix
+from lockstep.kernels.formats.matrix import Matrix
 from lockstep.models.updates import plan_update
 from lockstep.models.weights import matrices_of
+from lockstep.support.checks import integer, items, token_ids
 
 DolaLayers = str | Sequence[int] | None
 

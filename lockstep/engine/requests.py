@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from lockstep.engine.choosing import safe_temperature
-from lockstep.engine.generation import Generation, Method, Request, derive_seed
+from lockstep.engine.api.params import SamplingParams, check_dola_layers
+from lockstep.engine.api.prompts import Prompt, Text, encode_continuation, encode_pair, encode_prompt, or_bos
 from lockstep.engine.layout import CAUSAL, Layout
 from lockstep.engine.methods import blanks
 from lockstep.engine.methods.dola import candidate_layers, decode_with_dola
+from lockstep.engine.methods.generation import Generation, Method, Request, derive_seed
 from lockstep.engine.methods.sampling import decode
 from lockstep.engine.methods.scoring import Scorer, Scoring
 from lockstep.engine.methods.search import Search
 from lockstep.engine.methods.speculation import speculate
 from lockstep.engine.methods.strategies import Strategy
-from lockstep.engine.params import SamplingParams, check_dola_layers
-from lockstep.engine.prompts import Prompt, Text, encode_continuation, encode_pair, encode_prompt, or_bos
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.validation import flag, integer, number, token_ids
+from lockstep.engine.tokens.sampler import safe_temperature
+from lockstep.support.checks import flag, integer, number, token_ids
 
 
 class Blank(NamedTuple):
@@ -50,7 +50,7 @@ def check_request(
         )
     grammar = None
     if params.json_schema is not None or params.regex is not None:
-        from lockstep.engine.methods.constraints import compile_grammar
+        from lockstep.engine.tokens.grammars import compile_grammar
 
         grammar = compile_grammar(params, runtime.grammar_tokenizer, len(tokens))
     # Once a grammar is complete it allows nothing but eos.

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from lockstep.engine.slots import Lane
-from lockstep.kernels.matrix import DENSE_FORMATS
-from lockstep.kernels.ops import Backend
+from lockstep.kernels.formats.matrix import DENSE_FORMATS
+from lockstep.kernels.library import Backend
 from lockstep.models.cache import overflow_advice
 from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.special_ids import SpecialIds
-from lockstep.models.tokenizer import Tokenizer
+from lockstep.text.special_ids import SpecialIds
+from lockstep.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -60,6 +60,6 @@ class Runtime:
 
     @cached_property
     def grammar_tokenizer(self) -> "LLTokenizer":
-        from lockstep.engine.methods.constraints import adapt_tokenizer
+        from lockstep.engine.tokens.grammars import adapt_tokenizer
 
         return adapt_tokenizer(self.require_tokenizer("constrained output"), self.vocab_size, self.special.eos)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lockstep.engine.layout import CAUSAL, Layout
-from lockstep.engine.step.runner import Run
+from lockstep.engine.runner.runner import Run
 from lockstep.models.cache import KVCache
 
 

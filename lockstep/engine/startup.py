@@ -10,30 +10,29 @@ from lockstep.engine.methods import blanks
 from lockstep.engine.parallel.joining import count_local_ranks, join_ranks, own_device, shared_seeds
 from lockstep.engine.parallel.runner import SplitRunner
 from lockstep.engine.parallel.worker import RankWorker
+from lockstep.engine.runner.graph import Step
+from lockstep.engine.runner.modes import COMPILE_MODES, CompiledStep
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.scheduler import Scheduler
+from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.scheduling.worker import Worker
 from lockstep.engine.slots import Lane
-from lockstep.engine.step.graph import Step
-from lockstep.engine.step.modes import COMPILE_MODES, CompiledStep
-from lockstep.engine.validation import flag, integer
-from lockstep.engine.worker import Worker
-from lockstep.kernels.matrix import DENSE_FORMATS
-from lockstep.kernels.quantized import BITS
-from lockstep.kernels.threads import set_compute_threads, usable_cores
+from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
+from lockstep.kernels.formats.matrix import DENSE_FORMATS
+from lockstep.kernels.formats.quantized import BITS
 from lockstep.models.cache import KVCache
-from lockstep.models.checkpoint import Checkpoint
+from lockstep.models.checkpoint.folder import Checkpoint
 from lockstep.models.config import Architecture
 from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.errors import check_choice
 from lockstep.models.loading import WEIGHTS, architecture_of, choose_storage, load_decoder
-from lockstep.models.memory import release_freed_memory
 from lockstep.models.parts import Part
-from lockstep.models.placement import resolve_backend, resolve_device
-from lockstep.models.progress import showing_progress
-from lockstep.models.ranks import Ranks
-from lockstep.models.sharding import Shard
-from lockstep.models.special_ids import special_ids
-from lockstep.models.tokenizer import Tokenizer, load_tokenizer
+from lockstep.models.sharding.ranks import Ranks
+from lockstep.models.sharding.shard import Shard
+from lockstep.support.checks import check_choice, flag, integer
+from lockstep.support.cores import usable_cores
+from lockstep.support.memory import release_freed_memory
+from lockstep.support.progress import showing_progress
+from lockstep.text.special_ids import special_ids
+from lockstep.text.tokenizer import Tokenizer, load_tokenizer
 
 DEFAULT_SEQ_LEN = 2048
 

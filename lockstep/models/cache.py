@@ -5,10 +5,11 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from lockstep.kernels.attention import BLOCK
-from lockstep.kernels.ops import Backend, round_up
+from lockstep.kernels.library import Backend
+from lockstep.kernels.ops.attention import BLOCK
 from lockstep.models.config import DecoderConfig
-from lockstep.models.memory import allocate_cache
+from lockstep.support.memory import allocate_cache
+from lockstep.support.sizes import round_up
 
 
 class KVCache(NamedTuple):

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep.kernels.attention import Heads, attention
-from lockstep.kernels.lookup import select
-from lockstep.kernels.matrix import Matrix
-from lockstep.models.batch import Batch
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.ops.attention import Heads, attention
+from lockstep.kernels.ops.lookup import select
 from lockstep.models.cache import KVCache
 from lockstep.models.config import DecoderConfig
+from lockstep.models.inputs import Batch
 from lockstep.models.layers import Embedding, Linear, Normalization, Rotary, Storage
-from lockstep.models.rectangle import CursorCache, flatten_rectangle
+from lockstep.torchtune.cache import CursorCache, flatten_rectangle
 
 
 class Block(nn.Module):

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from lockstep.kernels.attention import probabilities, split_heads
+from lockstep.kernels.ops.attention import probabilities, split_heads
 from lockstep.models.cache import KVCache
 from lockstep.models.decoder import Block, TransformerDecoder
-from lockstep.models.sharding import join_shards
+from lockstep.models.sharding.shard import join_shards
 
 
 def attention_maps(

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lockstep.kernels.attention import rotation
-from lockstep.kernels.linear import linear
-from lockstep.kernels.lookup import embed
-from lockstep.kernels.matrix import Matrix
-from lockstep.kernels.norm import Norm, normalize
-from lockstep.kernels.ops import Backend
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.library import Backend
+from lockstep.kernels.ops.attention import rotation
+from lockstep.kernels.ops.linear import linear
+from lockstep.kernels.ops.lookup import embed
+from lockstep.kernels.ops.norm import Norm, normalize
 from lockstep.models.config import DecoderConfig, Rope
 
 

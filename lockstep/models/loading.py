@@ -6,22 +6,22 @@ from dataclasses import replace
 
 import torch
 
-from lockstep.kernels.matrix import DENSE_FORMATS, Matrix
-from lockstep.kernels.ops import Backend
-from lockstep.kernels.quantized import BITS
-from lockstep.kernels.threads import set_torch_threads, usable_cores
-from lockstep.models.checkpoint import Checkpoint
+from lockstep.kernels.backends import resolve_backend, resolve_device
+from lockstep.kernels.formats.matrix import DENSE_FORMATS, Matrix
+from lockstep.kernels.formats.quantized import BITS
+from lockstep.kernels.library import Backend
+from lockstep.models.checkpoint.folder import Checkpoint
 from lockstep.models.config import Architecture, Source
 from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.errors import check_choice
 from lockstep.models.families import read_architecture
 from lockstep.models.layers import Rotary, Storage
-from lockstep.models.memory import allocate_weights, release_freed_memory
 from lockstep.models.parts import Part, find_parts
-from lockstep.models.placement import resolve_backend, resolve_device
-from lockstep.models.progress import track
-from lockstep.models.sharding import Shard, apply_shard, shard_config, shard_parts
+from lockstep.models.sharding.shard import Shard, apply_shard, shard_config, shard_parts
 from lockstep.models.weights import CODES, Transfer, matrices_of, require_name
+from lockstep.support.checks import check_choice
+from lockstep.support.cores import set_torch_threads, usable_cores
+from lockstep.support.memory import allocate_weights, release_freed_memory
+from lockstep.support.progress import track
 
 WEIGHTS = ("exact", *DENSE_FORMATS, *BITS)
 FORMAT_VERSION = 1  # Of quantised checkpoints.

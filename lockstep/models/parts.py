@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from lockstep.kernels.matrix import Matrix
+from lockstep.kernels.formats.matrix import Matrix
 from lockstep.models.decoder import Block, TransformerDecoder
 from lockstep.models.layers import Linear, Normalization
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.kernels.matrix import Matrix
-from lockstep.kernels.quantized import BITS
-from lockstep.models.checkpoint import Checkpoint
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import BITS
+from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.models.checkpoint.weight_files import Entry
 from lockstep.models.config import Architecture, Source
 from lockstep.models.decoder import TransformerDecoder
 from lockstep.models.families import read_architecture
 from lockstep.models.layers import Storage
 from lockstep.models.loading import FORMAT_VERSION, VERSION_KEY, WEIGHTS_KEY, choose_storage
 from lockstep.models.parts import find_parts
-from lockstep.models.weight_files import Entry
 from lockstep.models.weights import CODES, SCALES
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}

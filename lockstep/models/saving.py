@@ -14,18 +14,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lockstep.kernels.matrix import Matrix
-from lockstep.kernels.quantized import BITS
-from lockstep.kernels.threads import set_torch_threads, usable_cores
-from lockstep.models.checkpoint import Checkpoint
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import BITS
+from lockstep.kernels.formats.rounding import quantize
+from lockstep.models.checkpoint.folder import Checkpoint
 from lockstep.models.config import Source
 from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.errors import check_choice
 from lockstep.models.loading import FORMAT_VERSION, VERSION_KEY, WEIGHTS_KEY, architecture_of, choose_storage
 from lockstep.models.parts import find_parts
-from lockstep.models.progress import track
-from lockstep.models.quantize import quantize
 from lockstep.models.weights import CODES, SCALES, Transfer
+from lockstep.support.checks import check_choice
+from lockstep.support.cores import set_torch_threads, usable_cores
+from lockstep.support.progress import track
 
 _COMPANIONS = ("*.json", "*.jinja", "*.model", "*.txt")  # Configs, tokenizers and licences.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.kernels.matrix import Matrix
+from lockstep.kernels.formats.matrix import Matrix
 from lockstep.models.config import Source
 from lockstep.models.parts import Part
 from lockstep.models.weights import Transfer

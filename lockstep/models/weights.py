@@ -6,12 +6,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lockstep.kernels.matrix import Matrix
-from lockstep.kernels.ops import round_up
-from lockstep.kernels.quantized import BITS, GROUP, Quantized
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import BITS, GROUP, Quantized
+from lockstep.kernels.formats.rounding import quantize
 from lockstep.models.config import Source
 from lockstep.models.parts import Part
-from lockstep.models.quantize import quantize
+from lockstep.support.sizes import round_up
 
 # A quantised checkpoint holds these two in place of a matrix, never transposed.
 CODES, SCALES = ".codes", ".scales"

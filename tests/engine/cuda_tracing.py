@@ -24,11 +24,11 @@ from torch._subclasses import FakeTensorMode
 
 from bench.gpu_check.shapes import SHAPES
 from lockstep import generate_next_token
-from lockstep.engine.step.export import export
-from lockstep.engine.step.graph import Step
-from lockstep.engine.step.inputs import Buffers, Size
-from lockstep.engine.step.package import Recipe
-from lockstep.engine.step.traced import compile_step
+from lockstep.engine.runner.export import export
+from lockstep.engine.runner.graph import Step
+from lockstep.engine.runner.inputs import Buffers, Size
+from lockstep.engine.runner.package import Recipe
+from lockstep.engine.runner.traced import compile_step
 from lockstep.models.cache import KVCache
 from lockstep.models.decoder import TransformerDecoder
 from lockstep.models.families import read_architecture

@@ -17,7 +17,7 @@ import torch
 from torch import distributed
 
 from lockstep import Engine, SamplingParams, vocab_parallel_cross_entropy
-from lockstep.models.ranks import Ranks
+from lockstep.models.sharding.ranks import Ranks
 from tests.extras import installed
 
 PROMPT = "The sea is cold and the tea is green and the sea is"

@@ -12,11 +12,11 @@ import torch
 from torch.nn import functional
 
 from lockstep import save_quantized, vocab_parallel_cross_entropy
-from lockstep.kernels.threads import usable_cores
-from lockstep.models.checkpoint import Checkpoint
+from lockstep.models.checkpoint.folder import Checkpoint
 from lockstep.models.layers import Storage
 from lockstep.models.loading import architecture_of
-from lockstep.models.sharding import Shard, shard_config
+from lockstep.models.sharding.shard import Shard, shard_config
+from lockstep.support.cores import usable_cores
 from tests.engine import parallel_programs as programs
 from tests.engine.parallel_programs import PROMPT, basics, load, plain, seeded
 from tests.extras import require

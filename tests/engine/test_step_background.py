@@ -10,7 +10,7 @@ import pytest
 PROGRAM = """
 import sys
 from lockstep import Engine
-from lockstep.kernels.native import load_kernels
+from lockstep.kernels.cpu.build import load_kernels
 
 load_kernels()  # From the user's cache, which saves building them again.
 model, cache, sys.executable = sys.argv[1:]

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lockstep import BuildError, Engine, SamplingParams
-from lockstep.engine.step.package import Recipe
-from lockstep.engine.step.traced import with_own_code
-from lockstep.kernels import native
+from lockstep.engine.runner.package import Recipe
+from lockstep.engine.runner.traced import with_own_code
+from lockstep.kernels.cpu import build as cpu_build
 
 TRACED_MODES = ["default", "reduce-overhead", "max-autotune"]
 SEEDED = SamplingParams(max_tokens=6, seed=1, ignore_eos=True)
@@ -57,7 +57,7 @@ def eager_results(tiny):
 @pytest.fixture(scope="module")
 def first_start(tiny, tmp_path_factory):
     """What an "auto" engine did on an empty cache, before and after its package was ready."""
-    native.load_kernels()  # From the user's cache, which saves building them again.
+    cpu_build.load_kernels()  # From the user's cache, which saves building them again.
     folder, ready = tmp_path_factory.mktemp("cache"), Future()
     build_in_background, builds = Recipe.build_in_background, []
     with pytest.MonkeyPatch.context() as patch:  # The engine learns of the finished build only when told.
@@ -169,7 +169,7 @@ def test_a_package_is_not_reused_for_another_step(tiny, first_start, monkeypatch
 
 
 def test_auto_stays_eager_with_a_warning_if_the_build_fails(tiny, tmp_path, monkeypatch):
-    native.load_kernels()
+    cpu_build.load_kernels()
     failed = Future()
     failed.set_exception(BuildError("the disk is full"))
     monkeypatch.setattr(Recipe, "build_in_background", lambda self: failed)
@@ -183,7 +183,7 @@ def test_auto_stays_eager_with_a_warning_if_the_build_fails(tiny, tmp_path, monk
 def no_compiler(request, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "absent") if request.param == "absent" else "false")
     monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(native, "_loaded", False)
+    monkeypatch.setattr(cpu_build, "_loaded", False)
 
 
 def test_without_a_compiler_auto_warns_once_and_runs_the_reference(tiny, no_compiler):

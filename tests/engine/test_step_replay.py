@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from lockstep import Engine, SamplingParams
-from lockstep.engine.step import modes
-from lockstep.engine.step.inputs import Buffers, Pass, Size
-from lockstep.engine.step.replay import CudaRecorder, ReplayRunner, bucket_sizes
-from lockstep.engine.step.runner import Runner
+from lockstep.engine.runner import modes
+from lockstep.engine.runner.inputs import Buffers, Pass, Size
+from lockstep.engine.runner.replay import CudaRecorder, ReplayRunner, bucket_sizes
+from lockstep.engine.runner.runner import Runner
 
 CPU = torch.device("cpu")
 

@@ -130,7 +130,7 @@ def test_a_replay_that_does_nothing_is_noticed(monkeypatch):
 
 @interpreted
 def test_a_dependence_on_the_batch_is_reported(monkeypatch):
-    from lockstep.kernels import linear
+    from lockstep.kernels.ops import linear
 
     product = linear._product
     monkeypatch.setattr(linear, "_product", lambda x, *rest: product(x, *rest) * (1 + len(x) / 1000))

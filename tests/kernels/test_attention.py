@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lockstep.kernels.attention import BLOCK, END, INDEX, SLOT, Heads, attention, rotation
-from lockstep.kernels.ops import round_up
+from lockstep.kernels.ops.attention import BLOCK, END, INDEX, SLOT, Heads, attention, rotation
+from lockstep.support.sizes import round_up
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lockstep.kernels.linear import linear
-from lockstep.kernels.lookup import embed, select
-from lockstep.kernels.matrix import DENSE_FORMATS, Matrix
-from lockstep.kernels.norm import Norm, normalize
-from lockstep.kernels.quantized import BITS, Quantized
+from lockstep.kernels.formats.matrix import DENSE_FORMATS, Matrix
+from lockstep.kernels.formats.quantized import BITS, Quantized
+from lockstep.kernels.ops.linear import linear
+from lockstep.kernels.ops.lookup import embed, select
+from lockstep.kernels.ops.norm import Norm, normalize
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

@@ -1,7 +1,7 @@
 import torch
 from torch._inductor import ir
 
-from lockstep.kernels.ops import declare, library
+from lockstep.kernels.library import declare, library
 
 
 def test_compiling_an_op_does_not_print_the_graph_before_it(monkeypatch):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lockstep.kernels.linear import linear
-from lockstep.kernels.lookup import embed
-from lockstep.kernels.matrix import Matrix
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.ops.linear import linear
+from lockstep.kernels.ops.lookup import embed
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

@@ -8,8 +8,8 @@ import torch
 from scipy import stats
 from torch.testing import assert_close
 
-from lockstep.kernels.noise import exponential_noise, philox
-from lockstep.kernels.sample import MODES, log_probabilities, sample
+from lockstep.kernels.ops.noise import exponential_noise, philox
+from lockstep.kernels.ops.sample import MODES, log_probabilities, sample
 
 pytestmark = pytest.mark.usefixtures("kernels")
 both_backends = pytest.mark.parametrize("backend", ["cpu", "reference"])

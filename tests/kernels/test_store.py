@@ -8,14 +8,16 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from lockstep.kernels import native, store
-from lockstep.kernels.store import Artifact, BuildError, cache_folder, fingerprint
+from lockstep.kernels.cpu import build as cpu_build
+from lockstep.support import store
+from lockstep.support.errors import BuildError
+from lockstep.support.store import Artifact, cache_folder, fingerprint
 
 # Stops half-way through its build, until it reads a line.
 OTHER_PROCESS = """
 import sys
 from pathlib import Path
-from lockstep.kernels.store import Artifact
+from lockstep.support.store import Artifact
 
 def build(path):
     path.write_text("half")
@@ -80,10 +82,10 @@ def test_a_full_disk_is_a_build_error_and_leaves_nothing(artifact, tmp_path):
 
 
 def test_a_library_that_cannot_be_loaded_is_a_build_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "_loaded", False)
-    monkeypatch.setattr(native, "_build", build)
+    monkeypatch.setattr(cpu_build, "_loaded", False)
+    monkeypatch.setattr(cpu_build, "_build", build)
     with pytest.raises(BuildError, match="could not be loaded"):
-        native.load_kernels(tmp_path)
+        cpu_build.load_kernels(tmp_path)
 
 
 def test_another_cpu_pytorch_source_or_flag_gives_another_name(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import psutil
 import pytest
 import torch
 
-from lockstep.kernels.threads import set_torch_threads, usable_cores
+from lockstep.support.cores import set_torch_threads, usable_cores
 
 VERSION_1 = {"cpu/job/cpu.cfs_period_us": "100000\n"}
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from lockstep.kernels.attention import BLOCK, INDEX, SLOT, Heads, attention, rotation
-from lockstep.kernels.ops import round_up
+from lockstep.kernels.ops.attention import BLOCK, INDEX, SLOT, Heads, attention, rotation
+from lockstep.support.sizes import round_up
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import INTERPRETED

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from lockstep.kernels import attention, sample
+from lockstep.kernels.ops import attention, sample
 from tests.kernels.triton_step import Step, dynamic, export_step, step_inputs
 
 pytest.importorskip("triton", reason="Triton is not installed")

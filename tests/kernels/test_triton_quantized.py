@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lockstep.kernels.quantized import dequantize, round_activations
+from lockstep.kernels.formats.quantized import dequantize, round_activations
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import INTERPRETED

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from lockstep.kernels.noise import exponential_noise
-from lockstep.kernels.sample import CUTOFF, MODES, Draw, log_probabilities, sample
+from lockstep.kernels.ops.noise import exponential_noise
+from lockstep.kernels.ops.sample import CUTOFF, MODES, Draw, log_probabilities, sample
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import INTERPRETED

@@ -11,8 +11,8 @@ from unittest import mock
 
 import torch
 
-from lockstep.kernels.attention import Heads, attention
-from lockstep.kernels.sample import sample
+from lockstep.kernels.ops.attention import Heads, attention
+from lockstep.kernels.ops.sample import sample
 
 
 class Step(torch.nn.Module):

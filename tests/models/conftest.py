@@ -9,8 +9,8 @@ import tokenizers
 import transformers
 from huggingface_hub import hf_hub_download
 
-from lockstep.models.checkpoint import Checkpoint
-from lockstep.models.tokenizer import load_tokenizer
+from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.text.tokenizer import load_tokenizer
 from tests.checkpoints import CHAT_TEMPLATE, update_json, write_tiny_glm
 
 CORPUS = [

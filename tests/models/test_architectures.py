@@ -8,9 +8,9 @@ import safetensors
 import torch
 import transformers
 
-from lockstep.models.checkpoint import Checkpoint
-from lockstep.models.errors import CheckpointError
+from lockstep.models.checkpoint.folder import Checkpoint
 from lockstep.models.families import read_architecture
+from lockstep.support.errors import CheckpointError
 from tests.checkpoints import FAMILIES, require_transformers_5, write_tiny_glm
 
 ORIGINAL = "original_max_position_embeddings"

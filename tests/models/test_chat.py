@@ -4,8 +4,8 @@ import shutil
 import pytest
 import transformers
 
-from lockstep.models.checkpoint import Checkpoint
-from lockstep.models.tokenizer import load_tokenizer
+from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.text.tokenizer import load_tokenizer
 from tests.checkpoints import BOS_ID, require_transformers_5, update_json
 
 MESSAGES = [

@@ -7,8 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from lockstep.models.checkpoint import Checkpoint
-from lockstep.models.errors import CheckpointError
+from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.support.errors import CheckpointError
 from tests.checkpoints import update_json
 
 TENSORS = {

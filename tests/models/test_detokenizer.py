@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from lockstep.models.detokenizer import Detokenizer
+from lockstep.text.detokenizer import Detokenizer
 
 
 def stream(tokenizer, prompt, ids):

@@ -12,8 +12,8 @@ import pytest
 import torch
 from huggingface_hub import constants, file_download, utils
 
-from lockstep.models.checkpoint import Checkpoint
-from lockstep.models.errors import CheckpointError
+from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.support.errors import CheckpointError
 from tests.checkpoints import update_json
 
 NAME, COMMIT = "someone/tiny", "a" * 40

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from lockstep import Engine, load_model
-from lockstep.kernels.matrix import Matrix
-from lockstep.models import memory
-from lockstep.models.memory import allocate_cache, allocate_weights
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.support import memory
+from lockstep.support.memory import allocate_cache, allocate_weights
 from tests.checkpoints import update_json
 
 CPU = torch.device("cpu")

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from lockstep import load_model
-from lockstep.kernels.matrix import Matrix
-from lockstep.kernels.quantized import dequantize
-from lockstep.models.quantize import quantize
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import dequantize
+from lockstep.kernels.formats.rounding import quantize
 from tests.checkpoints import FAMILIES
 
 both_formats = pytest.mark.parametrize(("format", "bits"), [("int8", 8), ("int4", 4)])

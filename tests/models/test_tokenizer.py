@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sentencepiece
 
-from lockstep.models.checkpoint import Checkpoint
-from lockstep.models.errors import CheckpointError
-from lockstep.models.special_ids import SpecialIds, special_ids
-from lockstep.models.tokenizer import load_tokenizer
+from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.support.errors import CheckpointError
+from lockstep.text.special_ids import SpecialIds, special_ids
+from lockstep.text.tokenizer import load_tokenizer
 from tests.checkpoints import BOS_ID, EOS_ID, GLM_TOKENS, require_transformers_5, update_json, write_tiny_glm
 
 PLAIN = [

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from lockstep import BuildError
-from lockstep.engine.step.modes import COMPILE_MODES
-from lockstep.engine.step.replay import CudaRecorder
-from lockstep.kernels.native import find_compiler
-from lockstep.kernels.sample import sample
-from lockstep.kernels.store import Artifact, cache_folder, fingerprint
-from lockstep.kernels.threads import set_compute_threads, set_torch_threads, usable_cores
-from lockstep.models.checkpoint import Checkpoint
+from lockstep.engine.runner.modes import COMPILE_MODES
+from lockstep.engine.runner.replay import CudaRecorder
+from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
+from lockstep.kernels.cpu.build import find_compiler
+from lockstep.kernels.ops.sample import sample
+from lockstep.models.checkpoint.folder import Checkpoint
 from lockstep.models.config import Architecture
-from lockstep.models.errors import check_choice
 from lockstep.models.families import read_architecture
 from lockstep.models.loading import WEIGHTS, architecture_of
-from lockstep.models.placement import resolve_backend, resolve_device
 from lockstep.models.random_weights import RandomCheckpoint, stored_shapes
-from lockstep.models.text_files import read_json
+from lockstep.support.checks import check_choice
+from lockstep.support.cores import set_torch_threads, usable_cores
+from lockstep.support.files import read_json
+from lockstep.support.store import Artifact, cache_folder, fingerprint
 
 __all__ = [
     "COMPILE_MODES",
@@ -100,7 +100,9 @@ def fused_sampler(
 
 def compile_apart(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compile `function` for fixed sizes, however often it has been compiled before."""
-    from lockstep.engine.step.traced import with_own_code  # It imports Dynamo, which would count in every peak memory.
+    from lockstep.engine.runner.traced import (
+        with_own_code,  # It imports Dynamo, which would count in every peak memory.
+    )
 
     return torch.compile(with_own_code(function), fullgraph=True, dynamic=False)
 

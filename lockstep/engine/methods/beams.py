@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lockstep.engine.methods.strategies import Candidate, StrategyStep
-from lockstep.engine.validation import integer, number
+from lockstep.support.checks import integer, number
 
 
 @dataclass(frozen=True)

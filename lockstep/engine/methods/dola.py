@@ -8,15 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.engine import processors
-from lockstep.engine.choosing import Chooser, draw_from
-from lockstep.engine.generation import Generation
-from lockstep.engine.jobs import Rows, Steps
+from lockstep.engine.methods.generation import Generation
+from lockstep.engine.runner.runner import Outputs
+from lockstep.engine.scheduling.jobs import Rows, Steps
 from lockstep.engine.slots import Slot
-from lockstep.engine.step.runner import Outputs
+from lockstep.engine.tokens import processors
+from lockstep.engine.tokens.sampler import Chooser, draw_from
 from lockstep.models.config import DecoderConfig
 from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.sharding import join_shards
+from lockstep.models.sharding.shard import join_shards
 
 _LOG_PLAUSIBLE = math.log(0.1)  # Tokens less likely than this share of the best one are cut.
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-from lockstep.engine.jobs import Job, Routine, Steps
+from lockstep.engine.api.prompts import Text
+from lockstep.engine.api.results import Perplexity
 from lockstep.engine.layout import CAUSAL
 from lockstep.engine.methods import blanks
 from lockstep.engine.methods.scoring import Scorer, Scoring
-from lockstep.engine.prompts import Text
-from lockstep.engine.results import Perplexity
 from lockstep.engine.runtime import Runtime
+from lockstep.engine.scheduling.jobs import Job, Routine, Steps
 from lockstep.engine.slots import Slot
-from lockstep.engine.validation import flag, integer, items, token_ids
+from lockstep.support.checks import flag, integer, items, token_ids
 
 
 class Window(NamedTuple):

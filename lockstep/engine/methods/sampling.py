@@ -1,8 +1,8 @@
 """Plain decoding: one token a step."""
 
-from lockstep.engine.generation import Generation
-from lockstep.engine.jobs import Steps
 from lockstep.engine.layout import CAUSAL
+from lockstep.engine.methods.generation import Generation
+from lockstep.engine.scheduling.jobs import Steps
 from lockstep.engine.slots import Slot
 
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lockstep.engine.choosing import draw_from, top_logprobs
-from lockstep.engine.jobs import Feed, Job, Rows, Sampling, Steps
+from lockstep.engine.api.results import Score, TopLogprobs
 from lockstep.engine.layout import Layout
 from lockstep.engine.methods.dola import contrasted_logits
 from lockstep.engine.parallel.logits import SplitLogits
-from lockstep.engine.results import Score, TopLogprobs
 from lockstep.engine.runtime import Runtime
+from lockstep.engine.scheduling.jobs import Feed, Job, Rows, Sampling, Steps
 from lockstep.engine.slots import Slot
-from lockstep.kernels.sample import PEAK, log_probabilities
+from lockstep.engine.tokens.sampler import draw_from, top_logprobs
+from lockstep.kernels.ops.sample import PEAK, log_probabilities
 
 _MOST_ROWS = 64  # Of logits in a feed. They are reduced before more are made, so memory does not grow with length.
 

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Sequence
 
-from lockstep.engine.choosing import Choice
-from lockstep.engine.generation import Generation, Request, derive_seed
-from lockstep.engine.jobs import Feed, Steps
+from lockstep.engine.api.results import Completion
+from lockstep.engine.methods.generation import Generation, Request, derive_seed
 from lockstep.engine.methods.strategies import Candidate, Strategy, StrategyStep
-from lockstep.engine.results import Completion
 from lockstep.engine.runtime import Runtime
+from lockstep.engine.scheduling.jobs import Feed, Steps
 from lockstep.engine.slots import Slot
-from lockstep.engine.transcript import Transcript
+from lockstep.engine.tokens.sampler import Choice
+from lockstep.engine.tokens.transcript import Transcript
 
 
 class Search(Generation):

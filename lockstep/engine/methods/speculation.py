@@ -6,8 +6,8 @@ position at once, and a draft is kept exactly as far as it equals those samples.
 
 from typing import Protocol
 
-from lockstep.engine.generation import Generation
-from lockstep.engine.jobs import Feed, Steps
+from lockstep.engine.methods.generation import Generation
+from lockstep.engine.scheduling.jobs import Feed, Steps
 from lockstep.engine.slots import Slot, common_prefix
 
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor
 
-from lockstep.engine.choosing import Choice
-from lockstep.engine.jobs import Rows
-from lockstep.engine.validation import integer
-from lockstep.kernels.sample import log_probabilities
+from lockstep.engine.scheduling.jobs import Rows
+from lockstep.engine.tokens.sampler import Choice
+from lockstep.kernels.ops.sample import log_probabilities
+from lockstep.support.checks import integer
 
 if TYPE_CHECKING:
     from lockstep.engine.methods.search import Search

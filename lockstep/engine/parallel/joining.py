@@ -11,7 +11,7 @@ from random import Random
 import torch
 from torch import distributed
 
-from lockstep.models.ranks import Ranks
+from lockstep.models.sharding.ranks import Ranks
 
 # For a rank that is alive but silent, as while it loads or compiles. One that dies is noticed at once.
 _TIMEOUT = timedelta(minutes=30)

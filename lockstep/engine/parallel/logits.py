@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lockstep.engine.parallel.loss import vocab_parallel_cross_entropy
-from lockstep.models.ranks import Ranks
+from lockstep.models.sharding.ranks import Ranks
 
 
 class SplitLogits:

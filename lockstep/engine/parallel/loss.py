@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, distributed
 
-from lockstep.models.ranks import Ranks
+from lockstep.models.sharding.ranks import Ranks
 
 
 def vocab_parallel_cross_entropy(

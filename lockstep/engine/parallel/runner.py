@@ -3,11 +3,11 @@
 import torch
 
 from lockstep.engine.parallel.logits import SplitLogits
-from lockstep.engine.step.inputs import Pass
-from lockstep.engine.step.runner import Outputs, Run
-from lockstep.kernels.ops import Backend
-from lockstep.kernels.sample import sample
-from lockstep.models.ranks import Ranks
+from lockstep.engine.runner.inputs import Pass
+from lockstep.engine.runner.runner import Outputs, Run
+from lockstep.kernels.library import Backend
+from lockstep.kernels.ops.sample import sample
+from lockstep.models.sharding.ranks import Ranks
 
 
 class SplitRunner:

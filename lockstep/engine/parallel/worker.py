@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from lockstep.engine.jobs import Job
-from lockstep.engine.scheduler import Scheduler
-from lockstep.engine.worker import Worker
-from lockstep.models.progress import showing_progress
-from lockstep.models.ranks import RankError, Ranks
+from lockstep.engine.scheduling.jobs import Job
+from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.scheduling.worker import Worker
+from lockstep.models.sharding.ranks import RankError, Ranks
+from lockstep.support.progress import showing_progress
 
 _Result = TypeVar("_Result")
 _REASONS = ("cancelled", "timeout")

@@ -11,9 +11,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from lockstep.kernels import attention as contract
+from lockstep.kernels.ops import attention as contract
 from lockstep.kernels.triton.arithmetic import add_product, loop_bound, round_to
-from lockstep.kernels.triton.ops import INTERPRETED, Tile, divide_up, operator, power_of_two, tiles_by_rows, wrap_triton
+from lockstep.kernels.triton.ops import INTERPRETED, Tile, operator, power_of_two, tiles_by_rows, wrap_triton
+from lockstep.support.sizes import divide_up
 
 _SLOT, _INDEX, _END = map(tl.constexpr, (contract.SLOT, contract.INDEX, contract.END))
 

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.triton.arithmetic import add_product, round_to
-from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator, tiles_by_rows, wrap_triton
+from lockstep.kernels.triton.ops import INTERPRETED, operator, tiles_by_rows, wrap_triton
+from lockstep.support.sizes import divide_up
 
 _FEW = {"ROWS": 16, "OUTPUTS": 512 if INTERPRETED else 64, "STEP": 64, "num_stages": 4}
 _MANY = {"ROWS": 64, "OUTPUTS": 512 if INTERPRETED else 64, "STEP": 64, "num_stages": 3, "num_warps": 8}

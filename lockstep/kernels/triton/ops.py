@@ -16,8 +16,8 @@ import triton
 from torch._library.triton import set_wrap_triton_enabled
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from lockstep.kernels.library import declare, library
 from lockstep.kernels.old_torch import shorten_op_descriptions
-from lockstep.kernels.ops import declare, library
 
 # Under TRITON_INTERPRET=1, kernels run on CPU tensors through NumPy. That costs by the program, not by the
 # element, so launchers then choose fewer and larger tiles.
@@ -70,10 +70,6 @@ def tiles_by_rows(rows: int, limit: int, few: Tile, many: Tile) -> Iterator[tupl
     for tile, chosen in (few, 1 - beyond), (many, beyond):
         if not statically_known_true(chosen == 0):
             yield tile, chosen
-
-
-def divide_up(size: int, divisor: int) -> int:
-    return (size + divisor - 1) // divisor
 
 
 def power_of_two(size: int) -> int:

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels import quantized as formats
-from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator, tiles_by_rows, wrap_triton
+from lockstep.kernels.formats import quantized as formats
+from lockstep.kernels.triton.ops import INTERPRETED, operator, tiles_by_rows, wrap_triton
+from lockstep.support.sizes import divide_up
 
 _GROUP = tl.constexpr(formats.GROUP)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # Floats near this one are whole numbers.

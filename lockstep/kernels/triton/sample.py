@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels.sample import ARGUMENTS
-from lockstep.kernels.triton.ops import INTERPRETED, divide_up, operator, power_of_two, wrap_triton
+from lockstep.kernels.ops.sample import ARGUMENTS
+from lockstep.kernels.triton.ops import INTERPRETED, operator, power_of_two, wrap_triton
 from lockstep.kernels.triton.threshold import ROUNDS, TALLIES, collect, load_peak, load_tile, narrow, settle
+from lockstep.support.sizes import divide_up
 
 _SMALLEST_TILE = 1024
 _MOST_TILES = 4 if INTERPRETED else 128
@@ -37,7 +38,7 @@ def _survey(
 
 @triton.jit
 def _exponential_noise(seed: tl.tensor, position: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
-    """As in `lockstep.kernels.noise`."""
+    """As in `lockstep.kernels.ops.noise`."""
     zero = tl.full(token_ids.shape, 0, tl.uint32)
     high, low, _, _ = tl.philox(seed, token_ids.to(tl.uint32), zero + position.to(tl.uint32), zero, zero)
     uniform = (high.to(tl.float32) + (low.to(tl.float32) + 0.5) * 2.0**-32) * 2.0**-32

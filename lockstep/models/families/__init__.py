@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep.models.config import Architecture
-from lockstep.models.errors import CheckpointError
 from lockstep.models.families import gemma, glm, gpt2, llama, mistral, phi3, qwen
 from lockstep.models.families.settings import Settings
+from lockstep.support.errors import CheckpointError
 
 _READERS: dict[str, Callable[[Settings], Architecture]] = {
     "gemma2": gemma.read_gemma2,

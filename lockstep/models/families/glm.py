@@ -1,9 +1,9 @@
 """GLM (Du et al. 2022): GPT-2's block, trained to fill blanks, with a second table of positions."""
 
 from lockstep.models.config import Architecture, DecoderConfig, LayerConfig
-from lockstep.models.errors import CheckpointError
 from lockstep.models.families.names import list_sources
 from lockstep.models.families.settings import Settings
+from lockstep.support.errors import CheckpointError
 
 _MODULES = {
     "word_embeddings": "embedding",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from lockstep.models.config import Activation
-from lockstep.models.errors import CheckpointError
+from lockstep.support.errors import CheckpointError
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

@@ -1,0 +1,127 @@
+"""The one thread that computes for an engine. Other threads reach it through a queue."""
+
+import heapq
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from lockstep.engine.scheduling.jobs import Job
+from lockstep.engine.scheduling.scheduler import Scheduler
+
+_Result = TypeVar("_Result")
+
+
+class Worker:
+    def __init__(self, make_scheduler: Callable[[], Scheduler], release: Callable[[], None]) -> None:
+        """Start the thread, and wait for it to call `make_scheduler`. It calls `release` when it ends."""
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._deadlines: list[tuple[float, int, weakref.ref[Job[Any]]]] = []
+        self._order = itertools.count()
+        self._lock = threading.RLock()  # Keeps a submission from slipping in behind the last command.
+        self._pid, self._closed, self._serving = os.getpid(), False, True
+        started: Future[Scheduler] = Future()
+        self._thread = threading.Thread(
+            target=self._serve, args=(make_scheduler, release, started), name="lockstep", daemon=True
+        )
+        self._thread.start()
+        try:
+            started.result()
+        except KeyboardInterrupt:
+            self._commands.put(self._stop)
+            raise
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError("an Engine does not survive a fork: load one in the child, or use the spawn method")
+
+    def check_open(self) -> None:
+        self.check_process()
+        if self._closed:
+            raise RuntimeError("the engine is closed")
+
+    def submit(self, jobs: Sequence[Job[Any]]) -> None:
+        self.check_open()
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("a callback cannot make requests to the engine that is calling it")
+        with self._lock:
+            self.check_open()
+            self._commands.put(partial(self._accept, jobs))
+
+    def run(self, jobs: Sequence[Job[_Result]]) -> list[_Result]:
+        """Submit `jobs` and wait for them. Ctrl-C or a failure cancels the rest."""
+        try:
+            self.submit(jobs)
+            return [job.future.result() for job in jobs]
+        except BaseException:
+            for job in jobs:
+                self.cancel(job)
+            raise
+
+    def cancel(self, job: Job[Any]) -> None:
+        """Safe anywhere, a finalizer included."""
+        if not self._closed:
+            self._commands.put(partial(self._interrupt, job, "cancelled"))
+
+    def close(self) -> None:
+        """Cancel every job, and wait for the thread to end."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            self._closed = True
+            self._commands.put(self._stop)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _serve(
+        self, make_scheduler: Callable[[], Scheduler], release: Callable[[], None], started: Future[Scheduler]
+    ) -> None:
+        try:
+            self.scheduler = make_scheduler()
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(self.scheduler)
+        self._work()
+        del self.scheduler
+        release()  # Here and not in `close`, which a callback may call in the middle of a step.
+
+    def _work(self) -> None:
+        while self._serving:
+            if not self._commands.empty() or not self.scheduler.busy:
+                self._commands.get()()
+            else:
+                self._expire()
+                self.scheduler.step()
+
+    def _accept(self, jobs: Sequence[Job[Any]]) -> None:
+        if len(self._deadlines) > 2 * (len(self.scheduler.queued) + len(self.scheduler.running)) + 64:
+            self._deadlines = sorted(
+                entry for entry in self._deadlines if (job := entry[2]()) and not job.future.done()
+            )
+        for job in jobs:
+            self._enqueue(job)
+            if job.deadline is not None:
+                heapq.heappush(self._deadlines, (job.deadline, next(self._order), weakref.ref(job)))
+
+    def _enqueue(self, job: Job[Any]) -> None:
+        self.scheduler.submit(job)
+
+    def _interrupt(self, job: Job[Any], reason: str) -> None:
+        self.scheduler.interrupt(job, reason)
+
+    def _expire(self) -> None:
+        while self._deadlines and self._deadlines[0][0] <= time.perf_counter():
+            if job := heapq.heappop(self._deadlines)[2]():
+                self._interrupt(job, "timeout")
+
+    def _stop(self) -> None:
+        self._serving = False
+        for job in [*self.scheduler.running, *self.scheduler.queued]:
+            self.scheduler.interrupt(job, "cancelled")

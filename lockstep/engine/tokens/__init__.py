@@ -1,0 +1,1 @@
+"""From logits to text: processors, grammars, sampling, stopping and the output."""

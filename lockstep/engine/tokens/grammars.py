@@ -1,0 +1,84 @@
+"""Output that follows a JSON schema or a regex: llguidance says which tokens may come next."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import numpy
+import torch
+from torch import Tensor
+
+from lockstep.engine.api.params import SamplingParams
+from lockstep.engine.slots import common_prefix
+from lockstep.engine.tokens.processors import Processor
+from lockstep.text.tokenizer import Tokenizer
+
+try:
+    from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+except ImportError as error:
+    raise ValueError("json_schema and regex need llguidance: install Lockstep's `constrained` extra") from error
+
+
+class _Vocabulary(SimpleNamespace):
+    def __call__(self, text: str) -> list[int]:
+        return self.encode(text)
+
+
+def adapt_tokenizer(tokenizer: Tokenizer, vocab_size: int, eos: frozenset[int]) -> LLTokenizer:
+    if not eos:
+        raise ValueError("json_schema and regex need a model with an eos token, to end the output")
+    is_text = [tokenizer.is_text(token) and token not in eos for token in range(vocab_size)]
+
+    def encode(text: str) -> list[int]:
+        """A grammar that spells out a special token, such as "</s>", means its characters."""
+        tokens = tokenizer.encode_continuation(text)
+        if all(map(tokenizer.is_text, tokens)):
+            return tokens
+        return [token for character in text for token in tokenizer.encode_continuation(character)]
+
+    vocabulary = _Vocabulary(
+        # llguidance takes a leading 0xFF for a special token, which no grammar matches.
+        tokens=[tokenizer.token_bytes(token) if text else b"\xff<%d>" % token for token, text in enumerate(is_text)],
+        eos_token_id=min(eos),
+        bos_token_id=None,
+        encode=encode,
+    )
+    return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(eos))
+
+
+def compile_grammar(params: SamplingParams, tokenizer: LLTokenizer, prompt_length: int) -> Callable[[], Processor]:
+    """Check the request's grammar. The function returned makes a mask for one sequence."""
+    name = "json_schema" if params.regex is None else "regex"
+    try:
+        if params.regex is None:
+            # Left free, a model can spend all its tokens on white space.
+            spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+            grammar = LLMatcher.grammar_from_json_schema(params.json_schema, defaults=spacing)  # type: ignore[arg-type]
+        else:
+            grammar = LLMatcher.grammar_from_regex(params.regex)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        matcher.deep_copy().compute_bitmask()
+        problem = matcher.get_error()
+    except ValueError as error:
+        problem = str(error)
+    if problem:
+        raise ValueError(f"{name} is not valid: {' '.join(problem.split())[:400]}")
+    return lambda: _GrammarMask(matcher.deep_copy(), prompt_length)
+
+
+class _GrammarMask:
+    def __init__(self, matcher: LLMatcher, prompt_length: int) -> None:
+        self._matcher, self._prompt_length = matcher, prompt_length
+        self._consumed: list[int] = []
+
+    def __call__(self, tokens: list[int], scores: Tensor) -> Tensor:
+        new = tokens[self._prompt_length :]
+        shared = common_prefix(self._consumed, new)
+        if shared < len(self._consumed):  # A strategy has put another sequence in this row.
+            self._matcher.rollback(len(self._consumed) - shared)
+        self._matcher.consume_tokens(new[shared:])
+        self._consumed = new
+        bits = numpy.frombuffer(self._matcher.compute_bitmask(), dtype=numpy.uint8)
+        if self._matcher.is_error():
+            raise ValueError(f"the output cannot follow its grammar: {self._matcher.get_error().splitlines()[0]}")
+        forbidden = numpy.unpackbits(~bits, count=scores.shape[1], bitorder="little").view(bool)
+        return scores.masked_fill(torch.from_numpy(forbidden).to(scores.device), -torch.inf)

@@ -1,0 +1,1 @@
+"""The number formats of weights, and how each back end lays a matrix out in memory."""

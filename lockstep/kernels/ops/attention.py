@@ -1,0 +1,147 @@
+"""Attention over a static cache, with the head norms, rope and the cache write folded in.
+
+Keys and values are each `[layers, slots, kv_heads, capacity, width]`, where capacity and width (the head size)
+are rounded up to `BLOCK`. The CPU back end stores each block of keys transposed, `[width, BLOCK]`.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lockstep.kernels.library import Backend, declare, library
+
+BLOCK = 16
+
+# The columns of `places`, int64 [tokens, 3]. A token is written to INDEX of SLOT and sees the keys before END.
+# A negative SLOT marks filler, which writes nothing and gives zeros.
+SLOT, INDEX, END = range(3)
+
+
+class Heads(NamedTuple):
+    """How one layer attends."""
+
+    queries: int
+    size: int
+    scale: float
+    window: int = 0  # Keys at or before INDEX - window are hidden; 0 is no limit.
+    softcap: float = 0.0
+    query_norm: Tensor | None = None  # RMS norm weights, float32 [size]: both or neither.
+    key_norm: Tensor | None = None
+    eps: float = 0.0
+
+
+def rotation(positions: Tensor, frequencies: Tensor, scale: float, *, backend: Backend) -> Tensor:
+    """Rope's scaled cosines and then sines, float32 `[tokens, 2 * frequencies]`."""
+    if backend == "cpu":
+        return torch.ops.lockstep.cpu_rotation.default(positions, frequencies, scale)
+    angles = positions[:, None].float() * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+
+def attention(
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layer: int,
+    places: Tensor,
+    heads: Heads,
+    rotation: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    backend: Backend,
+) -> Tensor:
+    """Write every token's key and value to the cache, then attend: float32 `[tokens, queries * size]`.
+
+    `qkv` is float32 `[tokens, (queries + 2 * kv_heads) * size]`. A boolean `mask` `[tokens, at least END]` hides
+    further keys. What a hidden key or value holds, NaN included, has no effect; a token that sees none gives zeros.
+    A token that sees a key or value too large for the cache's type gives no finite result.
+    """
+    op = getattr(torch.ops.lockstep, f"{backend}_attention").default
+    return op(qkv, keys, values, layer, places, rotation, mask, *heads)
+
+
+def split_heads(qkv: Tensor, heads: Heads, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values `[tokens, heads, size]`, with the norms and rope applied."""
+    kv_heads = (qkv.shape[1] // heads.size - heads.queries) // 2
+    query, key, value = qkv.unflatten(1, (-1, heads.size)).split([heads.queries, kv_heads, kv_heads], dim=1)
+
+    def prepare(x: Tensor, norm: Tensor | None) -> Tensor:
+        if norm is not None:
+            x = functional.rms_norm(x, norm.shape, norm, heads.eps)
+        if rotation is None:
+            return x
+        cos, sin = rotation[:, None].chunk(2, dim=2)
+        half = cos.shape[2]
+        first, second, rest = x.split([half, half, heads.size - 2 * half], dim=2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
+
+    return prepare(query, heads.query_norm), prepare(key, heads.key_norm), value
+
+
+def probabilities(query: Tensor, keys: Tensor, places: Tensor, heads: Heads, mask: Tensor | None) -> Tensor:
+    """Attention weights `[tokens, queries, length]` on one slot's `keys` `[kv_heads, length, size]`."""
+    columns = torch.arange(keys.shape[1], device=keys.device)
+    visible = columns < places[:, END, None]
+    if heads.window:
+        visible &= columns > places[:, INDEX, None] - heads.window
+    if mask is not None:
+        visible &= mask[:, : keys.shape[1]]
+    grouped = query.unflatten(1, (keys.shape[0], -1))
+    scores = torch.einsum("tkgd,kld->tkgl", grouped, keys.float()).flatten(1, 2) * heads.scale
+    if heads.softcap:
+        scores = heads.softcap * torch.tanh(scores / heads.softcap)
+    hidden = ~visible[:, None]
+    return scores.masked_fill(hidden, -torch.inf).softmax(dim=2).masked_fill(hidden, 0)
+
+
+def _reference(
+    qkv: Tensor, keys: Tensor, values: Tensor, layer: int, places: Tensor,
+    rotation: Tensor | None, mask: Tensor | None, *options: object,
+) -> Tensor:  # fmt: skip
+    heads = Heads._make(options)
+    query, key, value = split_heads(qkv, heads, rotation)
+    key, value = key.to(keys.dtype), value.to(values.dtype)
+    # An overflow must reach the logits to be reported. An infinite key could score -inf or be capped, and a value
+    # that is not finite is cleared below. So either makes the key NaN.
+    key = key.masked_fill(~(key.isfinite() & value.isfinite()), torch.nan)
+    output = query.new_zeros(query.shape)
+    for slot in places[:, SLOT][places[:, SLOT] >= 0].unique().tolist():
+        own = places[:, SLOT] == slot
+        slot_keys, slot_values = (
+            keys[layer, slot, :, :, : heads.size],
+            values[layer, slot, :, :, : heads.size],
+        )
+        slot_keys[:, places[own, INDEX]] = key[own].transpose(0, 1)
+        slot_values[:, places[own, INDEX]] = value[own].transpose(0, 1)
+        live = int(places[own, END].max())
+        own_mask = None if mask is None else mask[own]
+        weights = probabilities(query[own], slot_keys[:, :live], places[own], heads, own_mask)
+        # 0 * NaN is NaN, so hidden values are cleared; a visible one has already spoilt its key's score.
+        finite = slot_values[:, :live].float().nan_to_num(0, 0, 0)
+        output[own] = torch.einsum("tkgl,kld->tkgd", weights.unflatten(1, (len(finite), -1)), finite).flatten(1, 2)
+    return output.flatten(1)
+
+
+def _attention_shape(
+    qkv: Tensor, keys: Tensor, values: Tensor, layer: int, places: Tensor,
+    rotation: Tensor | None, mask: Tensor | None, queries: int, size: int, *_: object,
+) -> Tensor:  # fmt: skip
+    return qkv.new_empty(qkv.shape[0], queries * size)
+
+
+ARGUMENTS = (
+    "(Tensor qkv, Tensor(a!) keys, Tensor(b!) values, int layer, Tensor places, Tensor? rotation, Tensor? mask,"
+    " int queries, int size, float scale, int window, float softcap, Tensor? query_norm, Tensor? key_norm,"
+    " float eps) -> Tensor"
+)
+declare("cpu_attention" + ARGUMENTS)(_attention_shape)
+# Traced, the reference would have to read the whole cache under a mask. As an op it reads the live part.
+declare("reference_attention" + ARGUMENTS)(_attention_shape)
+library.impl("reference_attention", _reference, "CompositeExplicitAutograd")
+
+
+@declare("cpu_rotation(Tensor positions, Tensor frequencies, float scale) -> Tensor")
+def _rotation_shape(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    return frequencies.new_empty(positions.shape[0], 2 * frequencies.shape[0])

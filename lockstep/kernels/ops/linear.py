@@ -1,0 +1,86 @@
+"""A matrix product with the norm before it and the bias, activation and residual after it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import dequantize, round_activations
+from lockstep.kernels.library import declare
+from lockstep.kernels.ops.norm import Norm, normalize
+
+# In the order of `Activation` in csrc/kernels.h.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+_ACTIVATION_CODES = {name: code for code, name in enumerate(_ACTIVATIONS)}
+
+
+def linear(
+    x: Tensor,
+    matrix: Matrix,
+    *,
+    norm: Norm | None = None,
+    bias: Tensor | None = None,
+    activation: str = "none",
+    gated: bool = False,
+    softcap: float = 0.0,
+    residual: Tensor | None = None,
+    precise: bool = False,
+) -> Tensor:
+    """`residual + softcap(activation(norm(x) @ matrix.T + bias))`, from and to float32 `[rows, width]`.
+
+    If `gated`, the matrix's rows alternate between gate and value, and the result is half as wide:
+    `activation(gate) * value`. On the CPU back end a row's result does not depend on the other rows.
+    A GPU rounds the product to a 16-bit matrix's type unless it must be `precise`, as logits must.
+    """
+    if x.shape[-1] != matrix.columns:
+        raise ValueError(f"x has {x.shape[-1]} columns, but the matrix has {matrix.columns}")
+    if matrix.backend == "cpu":
+        return torch.ops.lockstep.cpu_linear.default(
+            x, matrix.data, matrix.scales, matrix.codebooks, matrix.rows, *(norm or (None, None, 0.0)),
+            bias, _ACTIVATION_CODES[activation], gated, softcap, residual,
+        )  # fmt: skip
+    if norm is not None:
+        x = normalize(x, norm, backend="reference")
+    y = _product(x, matrix, precise)
+    if bias is not None:
+        y = y + bias
+    activate = _ACTIVATIONS[activation]
+    y = activate(y[:, 0::2]) * y[:, 1::2] if gated else activate(y)
+    if softcap:
+        y = softcap * torch.tanh(y / softcap)
+    return y if residual is None else residual + y
+
+
+def _product(x: Tensor, matrix: Matrix, precise: bool) -> Tensor:
+    if matrix.scales is None:
+        if precise and matrix.backend == "triton" and matrix.data.dtype != torch.float32:
+            return torch.ops.lockstep.triton_dense_product.default(x, matrix.data)
+        # A GPU multiplies in the weights' own type, and the interpreted back end rehearses that. Otherwise a CPU
+        # would be slower for it, as well as less exact.
+        narrow = (x.is_cuda or matrix.backend == "triton") and not precise
+        dtype = matrix.data.dtype if narrow else torch.float32
+        return functional.linear(x.to(dtype), matrix.data.to(dtype)).float()
+    if matrix.backend == "triton":
+        return torch.ops.lockstep.triton_quantized_product.default(x, matrix.data, matrix.scales)
+    return functional.linear(round_activations(x), dequantize(matrix.data, matrix.scales, matrix.columns))
+
+
+@declare(
+    "cpu_linear(Tensor x, Tensor data, Tensor? scales, Tensor? codebooks, int outputs, Tensor? norm_weight,"
+    " Tensor? norm_bias, float eps, Tensor? bias, int activation, bool gated, float softcap, Tensor? residual)"
+    " -> Tensor"
+)
+def _linear_shape(
+    x: Tensor, data: Tensor, scales: Tensor | None, codebooks: Tensor | None, outputs: int, *options: object
+) -> Tensor:
+    *_, gated, _softcap, _residual = options
+    return x.new_empty(x.shape[0], outputs // 2 if gated else outputs)

@@ -1,0 +1,41 @@
+"""Picking rows: of a weight matrix by token id, and of activations by index."""
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import dequantize
+from lockstep.kernels.library import Backend, declare
+
+
+def embed(matrix: Matrix, ids: Tensor, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
+    """`residual + scale * matrix[ids]` as float32 `[tokens, columns]`, for int64 `ids` `[tokens]`."""
+    if matrix.backend == "cpu":
+        return torch.ops.lockstep.cpu_embed.default(
+            ids, matrix.data, matrix.scales, matrix.codebooks, matrix.rows, matrix.columns, scale, residual
+        )
+    rows = matrix.data.index_select(0, ids)
+    if matrix.scales is not None:
+        rows = dequantize(rows, matrix.scales.index_select(0, ids), matrix.columns)
+    rows = rows.float() * scale
+    return rows if residual is None else residual + rows
+
+
+def select(x: Tensor, rows: Tensor, *, backend: Backend) -> Tensor:
+    """`x[rows]`. As an op of our own it leaves Inductor no loop to generate, which shortens the build."""
+    return torch.ops.lockstep.cpu_select.default(x, rows) if backend == "cpu" else x.index_select(0, rows)
+
+
+@declare(
+    "cpu_embed(Tensor ids, Tensor data, Tensor? scales, Tensor? codebooks, int rows, int columns, float scale,"
+    " Tensor? residual) -> Tensor"
+)
+def _embed_shape(
+    ids: Tensor, data: Tensor, scales: Tensor | None, codebooks: Tensor | None, rows: int, columns: int, *_: object
+) -> Tensor:
+    return ids.new_empty(ids.shape[0], columns, dtype=torch.float32)
+
+
+@declare("cpu_select(Tensor x, Tensor rows) -> Tensor")
+def _select_shape(x: Tensor, rows: Tensor) -> Tensor:
+    return x.new_empty(rows.shape[0], x.shape[1])

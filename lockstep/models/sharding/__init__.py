@@ -1,0 +1,1 @@
+"""Splitting a model over several processes, which are called ranks."""

@@ -1,0 +1,69 @@
+"""Checks for arguments at the border. Each returns the value in its plain Python type."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def integer(name: str, value: Any, least: int = 0, most: float = math.inf) -> int:
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} must be {_between(least, most)}, not {value}")
+    return int(value)
+
+
+def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    try:
+        result = float(value)
+    except OverflowError:
+        result = math.inf
+    if not (math.isfinite(result) and least <= result <= most):
+        bounds = "" if least == -math.inf else f", {_between(least, most)}"
+        raise ValueError(f"{name} must be a finite number{bounds}, not {value}")
+    return result
+
+
+def flag(name: str, value: Any) -> bool:
+    value = _plain(value)
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def items(name: str, values: Any, most: float = math.inf) -> tuple[Any, ...]:
+    """The items of a list, an array or the like."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list, not {type(values).__name__}")
+    listed = tuple(values)
+    if len(listed) > most:
+        raise ValueError(f"{name} has {len(listed)} entries, and the limit is {most}")
+    return listed
+
+
+def token_ids(name: str, values: Any, vocab_size: float = math.inf, most: float = math.inf) -> list[int]:
+    ids = list(items(name, values, most))
+    if set(map(type, ids)) <= {int} and (not ids or 0 <= min(ids) <= max(ids) < vocab_size):
+        return ids
+    return [integer(f"a token id in {name}", value, 0, vocab_size - 1) for value in ids]
+
+
+def _plain(value: Any) -> Any:
+    """A tensor or array with no dimensions, such as an item of a tensor, stands for its number."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _between(least: float, most: float) -> str:
+    return f"at least {least}" if most == math.inf else f"from {least} to {most}"
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -1,0 +1,1 @@
+"""Internal: tokenizers, chat templates, and turning tokens back into text."""

@@ -1,0 +1,102 @@
+"""Text to token ids and back, the same way for every vocabulary format."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.text.chat import ChatTemplate, find_template
+from lockstep.text.vocabularies import choose_vocabulary_files, load_vocabulary
+from lockstep.text.vocabularies.base import TokenizerSettings, Vocabulary
+
+
+class Tokenizer:
+    """A checkpoint's vocabulary and chat template. Threads can share it."""
+
+    def __init__(self, vocabulary: Vocabulary, template: str | None) -> None:
+        self._vocabulary = vocabulary
+        self._template = template and ChatTemplate(template, vocabulary.roles)
+        self._bytes: dict[tuple[int, bool], bytes] = {}
+        self.vocab_size = vocabulary.size
+        # The special tokens that `encode` puts before and after a text.
+        self.prefix, self.suffix = tuple(vocabulary.prefix), tuple(vocabulary.suffix)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        ids = self._vocabulary.encode(_checked(text), first=True)
+        return [*self.prefix, *ids, *self.suffix] if add_special_tokens else ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encode text that follows other tokens: no special token and no space is put before it."""
+        return self._vocabulary.encode(_checked(text), first=False)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """Encode a conversation up to the start of the reply. The template writes all the special tokens."""
+        if not self._template:
+            raise ValueError("this model has no chat template: pass the prompt as text instead of messages")
+        return self.encode(self._template.render(messages), add_special_tokens=False)
+
+    def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Encode the joined text, and split it where it stops agreeing with the context's own encoding.
+
+        The second part covers the whole continuation, and with it the end of the context if a token
+        straddles the two: "my comp" + "uter" is split as "my" + " computer". The first part may be empty.
+        """
+        alone = self._encode_open_ended(_checked(context))
+        joined = self._encode_open_ended(context + _checked(continuation))
+        differences = (index for index, (own, shared) in enumerate(zip(alone, joined, strict=False)) if own != shared)
+        split = next(differences, len(alone))
+        return joined[:split], joined[split:]
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """Ids beyond the vocabulary decode to nothing, and bytes that are not UTF-8 to U+FFFD."""
+        shown = filter(self.is_text if skip_special_tokens else self._exists, map(int, ids))
+        data = b"".join(self.token_bytes(token_id, first=index == 0) for index, token_id in enumerate(shown))
+        return data.decode(errors="replace")
+
+    def token_bytes(self, token_id: int, first: bool = False) -> bytes:
+        """What a token adds in the middle of a text or, with `first`, at its start."""
+        if not self._exists(token_id):
+            return b""
+        if (token_id, first) not in self._bytes:
+            self._bytes[token_id, first] = self._vocabulary.token_bytes(token_id, first=first)
+        return self._bytes[token_id, first]
+
+    def token_id(self, token: str) -> int | None:
+        return self._vocabulary.token_id(token)
+
+    def role_id(self, role: str) -> int | None:
+        """The id of the tokenizer's "bos_token", "eos_token" or the like."""
+        token = self._vocabulary.roles.get(role)
+        return None if token is None else self.token_id(token)
+
+    def is_text(self, token_id: int) -> bool:
+        """Whether a token is in the vocabulary and not special."""
+        return self._exists(token_id) and token_id not in self._vocabulary.special
+
+    def _exists(self, token_id: int) -> bool:
+        return 0 <= token_id < self.vocab_size
+
+    def _encode_open_ended(self, text: str) -> list[int]:
+        """With no suffix, and with the prefix unless the text spells it out."""
+        ids = self._vocabulary.encode(text, first=True)
+        return ids if tuple(ids[: len(self.prefix)]) == self.prefix else [*self.prefix, *ids]
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"text is not valid Unicode: character {error.start} is a lone surrogate") from None
+    return text
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+    """The checkpoint's tokenizer, if it has one."""
+    folder = checkpoint.folder
+    files = choose_vocabulary_files(lambda name: (folder / name).exists())
+    if not files:
+        return None
+    settings = TokenizerSettings.read(folder, checkpoint.config.get("model_type"))
+    vocabulary = load_vocabulary([folder / name for name in files], settings)
+    return Tokenizer(vocabulary, find_template(folder, settings.options))

@@ -1,0 +1,106 @@
+"""What every vocabulary offers, and the settings that a checkpoint keeps beside it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from lockstep.support.errors import CheckpointError, first_line
+from lockstep.support.files import read_json
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+
+class Vocabulary(Protocol):
+    """Never changes once loaded, so threads can share it."""
+
+    size: int
+    special: frozenset[int]
+    roles: dict[str, str]  # Such as {"bos_token": "<s>"}.
+    prefix: list[int]  # The special tokens that go before a whole text,
+    suffix: list[int]  # and after it.
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        """Without prefix and suffix. Many vocabularies put a space before the `first` text of a sequence."""
+
+    def token_bytes(self, token_id: int, *, first: bool) -> bytes:
+        """What a token adds to the text. A `first` token loses the space that `encode` put there."""
+
+    def token_id(self, token: str) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class AddedToken:
+    """A string that is cut out of the text, as one token, before the vocabulary sees the rest."""
+
+    content: str
+    special: bool = False
+    lstrip: bool = False  # It swallows the white space on its left,
+    rstrip: bool = False  # or on its right.
+    single_word: bool = False
+    normalized: bool = False
+    id: int | None = None
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    """`tokenizer_config.json`, and the two files that older checkpoints have instead of parts of it."""
+
+    model_type: str | None
+    options: dict[str, Any]
+    roles: dict[str, str]
+    added: tuple[AddedToken, ...]  # Those with an id come first, in its order.
+
+    @classmethod
+    def read(cls, folder: Path, model_type: str | None) -> "TokenizerSettings":
+        options = read_json(folder / "tokenizer_config.json")
+        numbered = {}
+        if "added_tokens_decoder" not in options:
+            options |= read_json(folder / "special_tokens_map.json")
+            numbered = read_json(folder / "added_tokens.json")
+        try:
+            return cls(model_type, options, *_read_tokens(options, numbered))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"{folder}: a tokenizer's added token is malformed ({first_line(error)})") from None
+
+    @property
+    def class_name(self) -> str:
+        return str(self.options.get("tokenizer_class") or "").removesuffix("Fast")
+
+    def wrapping(self, roles: dict[str, str], token_id: Callable[[str], int | None]) -> tuple[list[int], list[int]]:
+        """The prefix and suffix of a vocabulary whose own file does not state them."""
+
+        def ids(role: str, wanted: Any) -> list[int]:
+            found = token_id(roles[role]) if wanted and role in roles else None
+            return [] if found is None else [found]
+
+        if self.class_name.startswith("GLM"):
+            return ids("cls_token", True), ids("eos_token", True)
+        return ids("bos_token", self.options.get("add_bos_token")), ids("eos_token", self.options.get("add_eos_token"))
+
+
+def _read_tokens(options: dict[str, Any], numbered: dict[str, int]) -> tuple[dict[str, str], tuple[AddedToken, ...]]:
+    """The token of each role, and all the added tokens."""
+    listed = [_token(entry, int(key)) for key, entry in (options.get("added_tokens_decoder") or {}).items()]
+    listed += [AddedToken(content, id=int(token_id)) for content, token_id in numbered.items()]
+    added = {token.content: token for token in sorted(listed, key=lambda token: token.id or 0)}
+
+    named = {role: options[role] for role in _ROLES if options.get(role)}
+    unnamed: list[Any] = []
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(extra := options.get(key) or [], dict):
+            named |= extra
+        else:
+            unnamed += extra
+    for token in map(_token, [*named.values(), *unnamed]):
+        added[token.content] = replace(added.get(token.content, token), special=True)
+    roles = {role: _token(entry).content for role, entry in named.items()}
+    return roles, tuple(added.values())
+
+
+def _token(entry: str | dict[str, Any], token_id: int | None = None) -> AddedToken:
+    fields = {"content": entry} if isinstance(entry, str) else entry
+    if not isinstance(fields["content"], str):
+        raise TypeError(f"{fields['content']!r} is not a string")
+    flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
+    return AddedToken(fields["content"], id=token_id, **{flag: bool(fields.get(flag)) for flag in flags})

@@ -1,0 +1,132 @@
+"""Vocabularies that the tokenizers library runs: `tokenizer.json`, or `vocab.json` with `merges.txt`."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from lockstep.support.errors import CheckpointError, first_line
+from lockstep.support.files import read_json, read_text
+from lockstep.text.vocabularies.base import TokenizerSettings
+from lockstep.text.vocabularies.overrides import follow_transformers
+
+# Byte-level vocabularies spell a visible byte as its Latin-1 character, and the others from U+0100 up.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + rank): byte for rank, byte in enumerate(_INVISIBLE)}
+_LONG_TEXT = 16_384  # Characters, or about 10 ms of encoding.
+_FALLBACK_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x80, 0x100)}
+
+
+class PipelineVocabulary:
+    def __init__(self, pipeline: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
+        pipeline.no_truncation()
+        pipeline.no_padding()
+        _add_tokens(pipeline, settings)
+        self._pipeline = pipeline
+        self._added = pipeline.get_added_tokens_decoder()
+        self._decode = pipeline.decoder.decode if pipeline.decoder else " ".join
+        self._byte_level = self._decode(["a", "Ġ"]) == "a "
+        self._byte_fallback = self._decode(["<0x41>"]) == "A"
+
+        self.size = max(pipeline.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
+        self.roles = settings.roles
+        declared = [pipeline.token_to_id(token.content) for token in settings.added if token.special]
+        flagged = [token_id for token_id, token in self._added.items() if token.special]
+        self.special = frozenset(token_id for token_id in declared + flagged if token_id is not None)
+        self.prefix, self.suffix = _wrapping(pipeline)
+
+    def encode(self, text: str, *, first: bool) -> list[int]:
+        pipeline = self._pipeline if first else self._spaceless_pipeline
+        if len(text) < _LONG_TEXT:
+            return pipeline.encode(text, add_special_tokens=False).ids
+        # Only the batch call lets go of the GIL, which running streams need. It also starts a thread pool.
+        return pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def token_bytes(self, token_id: int, *, first: bool) -> bytes:
+        token = self._pipeline.id_to_token(token_id) or ""
+        if self._byte_level:
+            spelled_in_bytes = token_id not in self._added and all(letter in _BYTE_OF for letter in token)
+            return bytes(_BYTE_OF[letter] for letter in token) if spelled_in_bytes else token.encode()
+        if self._byte_fallback and token in _FALLBACK_BYTES:
+            return _FALLBACK_BYTES[token]
+        return (self._decode([token]) if first else self._decode(["a", token])[1:]).encode()
+
+    def token_id(self, token: str) -> int | None:
+        return self._pipeline.token_to_id(token)
+
+    @cached_property
+    def _spaceless_pipeline(self) -> tokenizers.Tokenizer:
+        """The same pipeline, less any step that puts a space before the text."""
+        if self.encode("a", first=True) == [self.token_id("a")]:
+            return self._pipeline
+        description = json.loads(self._pipeline.to_str())
+        for stage in ("normalizer", "pre_tokenizer"):
+            description[stage] = json.loads(json.dumps(description[stage]), object_hook=_without_space)
+        return tokenizers.Tokenizer.from_str(json.dumps(description))
+
+
+def from_tokenizer_json(path: Path, settings: TokenizerSettings) -> PipelineVocabulary:
+    text = read_text(path)
+    try:
+        pipeline = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library has no error class of its own.
+        raise CheckpointError(f"{path} is not a valid tokenizer: {first_line(error)}") from None
+    follow_transformers(pipeline, settings)
+    return PipelineVocabulary(pipeline, settings)
+
+
+def from_vocab_and_merges(vocab: Path, merges: Path, settings: TokenizerSettings) -> PipelineVocabulary:
+    tokens = read_json(vocab)
+    lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
+    pairs = [line.partition(" ")[::2] for line in lines]
+    try:
+        pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(tokens, pairs))
+    except Exception as error:
+        raise CheckpointError(f"{vocab} and {merges.name} are not a valid tokenizer: {first_line(error)}") from None
+    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.options.get("add_prefix_space")))
+    pipeline.decoder = decoders.ByteLevel()
+    if "<|endoftext|>" in tokens:
+        pipeline.add_special_tokens(["<|endoftext|>"])
+    vocabulary = PipelineVocabulary(pipeline, settings)
+    vocabulary.prefix, vocabulary.suffix = settings.wrapping(vocabulary.roles, vocabulary.token_id)
+    return vocabulary
+
+
+def _add_tokens(pipeline: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
+    known = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+    pipeline.add_tokens(
+        [
+            tokenizers.AddedToken(
+                token.content,
+                special=token.special,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                single_word=token.single_word,
+                normalized=token.normalized,
+            )
+            for token in settings.added
+            if token.content not in known
+        ]
+    )
+
+
+def _wrapping(pipeline: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that the post-processor puts before and after a text, found by giving it one."""
+    probe = pipeline.encode("a")
+    inner = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    return (probe.ids[: inner[0]], probe.ids[inner[-1] + 1 :]) if inner else (probe.ids, [])
+
+
+def _without_space(step: dict[str, Any]) -> dict[str, Any]:
+    match step.get("type"):
+        case "Prepend":
+            return {"type": "Sequence", "normalizers": []}
+        case "Metaspace":
+            return step | {"prepend_scheme": "never"}
+        case "ByteLevel":
+            return step | {"add_prefix_space": False}
+    return step

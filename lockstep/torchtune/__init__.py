@@ -1,0 +1,1 @@
+"""Generation at the tensor level, with the interface of torchtune."""
