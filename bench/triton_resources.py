@@ -24,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import lockstep.kernels.triton  # noqa: F401
-from lockstep.kernels.ops.attention import BLOCK, Heads, attention
+from lockstep.kernels.ops.attention import PAGE, Heads, attention
 from lockstep.kernels.ops.sample import sample
 from lockstep.support.sizes import round_up
 
@@ -70,10 +70,10 @@ def run_attention(
     tokens: int, queries: int, kv_heads: int, size: int, dtype: torch.dtype,
     rope: bool = True, norms: bool = False, masked: bool = False, **options: Any,
 ) -> None:  # fmt: skip
-    cache = torch.empty(1, 8, kv_heads, 4096, round_up(size, BLOCK), dtype=dtype)
+    cache = torch.empty(1, kv_heads, 2048, PAGE, round_up(size, PAGE), dtype=dtype)
     norm = torch.empty(size) if norms else None
     attention(
-        torch.empty(tokens, (queries + 2 * kv_heads) * size), cache, cache, 0,
+        torch.empty(tokens, (queries + 2 * kv_heads) * size), cache, cache, torch.empty(8, 256, dtype=torch.int32), 0,
         torch.empty(tokens, 3, dtype=torch.int64),
         Heads(queries, size, size**-0.5, query_norm=norm, key_norm=norm, eps=1e-6, **options),
         torch.empty(tokens, size) if rope else None,
@@ -85,7 +85,7 @@ def run_attention(
 def run_product(rows: int, outputs: int, columns: int, bits: int) -> None:
     codes = torch.empty(outputs, columns * bits // 8, dtype=torch.uint8)
     scales = torch.empty(outputs, columns // 32, dtype=torch.float16)
-    torch.ops.lockstep.triton_quantized_product(torch.empty(rows, columns), codes, scales)
+    torch.ops.lockstep.triton_quantized_product(torch.empty(rows, columns), codes, scales, bits)
 
 
 def run_logits(rows: int, vocab: int, columns: int, dtype: torch.dtype) -> None:

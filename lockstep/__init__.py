@@ -1,5 +1,6 @@
 """Fast, bit-exact text generation. These names are the public API; the subpackages are internal."""
 
+from lockstep.engine.api.options import LoadOptions
 from lockstep.engine.api.params import SamplingParams
 from lockstep.engine.api.results import Chunk, Completion, Perplexity, Score, Timings
 from lockstep.engine.api.streams import AsyncStream, Stream
@@ -7,10 +8,20 @@ from lockstep.engine.engine import Engine
 from lockstep.engine.methods.beams import BeamSearch
 from lockstep.engine.methods.strategies import Candidate, SamplingStrategy, Strategy, StrategyStep
 from lockstep.engine.parallel.loss import vocab_parallel_cross_entropy
-from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.loading import load_model
 from lockstep.models.saving import save_quantized
-from lockstep.support.errors import BuildError
+from lockstep.support.errors import (
+    ArgumentError,
+    BuildError,
+    CheckpointError,
+    EngineClosedError,
+    EngineFailedError,
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfMemoryError,
+    PromptTooLongError,
+)
+from lockstep.text.tokenizer import Tokenizer
+from lockstep.torchtune.decoder import TransformerDecoder, load_model
 from lockstep.torchtune.generation import (
     generate,
     generate_next_token,
@@ -22,14 +33,23 @@ from lockstep.torchtune.masks import get_causal_mask_from_padding_mask, get_posi
 
 __version__ = "0.1.0"
 __all__ = [
+    "ArgumentError",
     "AsyncStream",
     "BeamSearch",
     "BuildError",
     "Candidate",
+    "CheckpointError",
     "Chunk",
     "Completion",
     "Engine",
+    "EngineClosedError",
+    "EngineFailedError",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "LoadOptions",
+    "OutOfMemoryError",
     "Perplexity",
+    "PromptTooLongError",
     "SamplingParams",
     "SamplingStrategy",
     "Score",
@@ -37,6 +57,7 @@ __all__ = [
     "StrategyStep",
     "Stream",
     "Timings",
+    "Tokenizer",
     "TransformerDecoder",
     "generate",
     "generate_next_token",

@@ -30,6 +30,7 @@ _SHAPES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 12.0},
     "gemma3": _GEMMA | {"sliding_window_pattern": 2},
     "phi3": _ROTARY | {"sliding_window": 4},
+    "lfm2": _ROTARY | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32, "conv_bias": True},
 }
 FAMILIES = tuple(_SHAPES)
 
@@ -64,6 +65,8 @@ def write_tiny(family, folder, *, tokenizer=True, dtype=torch.float32, seed=0, m
     """Write a checkpoint and return the transformers model that holds exactly its values, in float32."""
     import transformers
 
+    if family == "lfm2":
+        require_transformers_5("does not have this family")
     settings = {
         "vocab_size": VOCAB_SIZE,
         "bos_token_id": BOS_ID,
@@ -101,9 +104,11 @@ def _randomise(model, seed, norm_offset):
             values *= 0.2
         elif parameter.ndim == 1:
             values = 1 + 0.2 * values
-            if name.endswith((".norm.weight", ".ln_f.weight")):
+            if name.endswith((".norm.weight", ".ln_f.weight", ".embedding_norm.weight")):
                 values[::2] *= -1  # Otherwise a tied model only ever repeats its last token.
             values -= norm_offset
+        elif parameter.ndim == 3:  # The taps of a convolution.
+            values *= 0.5
         elif any(table in name for table in ("embed_tokens", "wte", "lm_head")):
             values *= 2 / dim**0.5
         else:

@@ -8,9 +8,17 @@ from pathlib import Path
 import pytest
 
 import lockstep
+from lockstep.engine.runner.package import traced_sources
 
 ROOT = Path(lockstep.__file__).parent
-LAYERS = ["kernels", "models", "engine", "apps"]
+# Each folder's parts, from the bottom up. A part may import itself and those before it.
+LAYERS = {
+    "": "support kernels text models engine torchtune apps",
+    "kernels": "old_torch library formats ops cpu triton backends",
+    "models": "config inputs state sharding layers decoder families checkpoint transfers updates loading saving"
+    " random_weights",
+    "engine": "cache runner runtime scheduling api tokens methods parallel calls startup stats engine",
+}
 # The apps that may use internal names: `lockstep bench` times single ops and builds models with random weights.
 INSIDERS = {"apps/bench/internals.py"}
 
@@ -34,10 +42,31 @@ def own_imports(folder):
     return {(file, name.split(".")[1]) for file, name in imports(folder) if name.startswith("lockstep.")}
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])
-def test_a_layer_imports_only_itself_and_those_below(layer):
-    allowed = LAYERS[: LAYERS.index(layer) + 1]
-    assert [(file, name) for file, name in own_imports(layer) if name not in allowed] == []
+@pytest.mark.parametrize("folder", LAYERS)
+def test_a_layer_imports_only_itself_and_those_below(folder):
+    order, package = LAYERS[folder].split(), f"lockstep.{folder}".rstrip(".")
+    found = {path.stem for path in (ROOT / folder).iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()}
+    assert found - {"__init__", "__main__"} == set(order)
+    upward = []
+    for file, name in imports(folder):
+        own = Path(Path(file).relative_to(folder).parts[0]).stem
+        if own in order and own != "apps" and name.startswith(f"{package}."):
+            imported = name.removeprefix(f"{package}.").partition(".")[0]
+            if imported not in order[: order.index(own) + 1]:
+                upward.append((file, name))
+    assert upward == []
+
+
+def test_the_key_of_a_compiled_step_covers_every_file_that_the_step_imports():
+    """A file that it left out could change, and a stale package would then be served in silence."""
+    hashed = {path.relative_to(ROOT).as_posix() for path in traced_sources()}
+    graph, reached = list(imports("")), ["engine/runner/step.py"]
+    for file in reached:
+        modules = {name.removeprefix("lockstep.").rpartition(".")[0] for own, name in graph if own == file}
+        paths = (f"{module.replace('.', '/')}.py" for module in modules)
+        reached += [path for path in paths if (ROOT / path).exists() and path not in reached]
+    assert "models/layers/mixers.py" in reached
+    assert set(reached) - hashed <= {"support/errors.py"}
 
 
 def test_apps_use_only_public_names():

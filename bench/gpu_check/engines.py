@@ -9,11 +9,16 @@ from torch import Tensor
 from bench.gpu_check.records import Row
 from bench.gpu_check.setting import Setting, judge
 from lockstep import Completion, SamplingParams, TransformerDecoder, load_model
-from lockstep.engine.runner.graph import Step
-from lockstep.engine.runner.inputs import Pass
-from lockstep.engine.runner.replay import CudaRecorder, Replay, ReplayRunner
-from lockstep.engine.runner.runner import Runner
-from lockstep.models.cache import KVCache
+from lockstep.engine.runner.cuda_graphs import CudaRecorder, GraphRunner, Replay
+from lockstep.engine.runner.passes import Pass, Runner
+from lockstep.engine.runner.step import Step
+from lockstep.kernels.backends import resolve_backend
+from lockstep.kernels.ops.convolution import NONE
+from lockstep.kernels.ops.sample import Sampling
+from lockstep.models.decoder import Decoder
+from lockstep.models.loading import architecture_of, choose_storage, load_decoder
+from lockstep.models.state import CacheSize, CacheTensors
+from lockstep.support.memory import allocate_cache
 
 # How far the logits may be from float32's, as a share of their norm. These are about twice what the format itself
 # costs on the judged shape, and unrelated logits are off by 1.4.
@@ -75,11 +80,14 @@ def check_replay(setting: Setting) -> Iterator[Row]:
 def _replay_error(setting: Setting, weights: str) -> float:
     """The largest difference in a logit, over steps in which rows leave, so that the step ahead is dropped too."""
     device = setting.device
-    model = load_model(setting.checkpoint("judged", weights), backend="triton", device=device)
-    plain, recorded = (Step(model, KVCache.allocate(model._config, 4, 256, torch.float16, device)) for _ in range(2))
+    checkpoint = setting.checkpoint("judged", weights)
+    architecture = architecture_of(checkpoint)
+    storage = choose_storage(checkpoint, architecture, weights, resolve_backend("triton", device, None), device)
+    model = load_decoder(checkpoint, architecture, storage, device, threads=1)
+    plain, recorded = (Step(model, _cache_for(model)) for _ in range(2))
     launch = Runner(plain, device)
     recorder = _Rerunner() if setting.rehearsal else CudaRecorder()
-    replay = ReplayRunner(recorded, Runner(recorded, device), recorder, recorded.keys)
+    replay = GraphRunner(recorded, Runner(recorded, device), recorder, 4, device)
     ids, differences = setting.prompt(4), []
     for index, rows in enumerate(setting.size([4] * 20 + [2] * 5 + [1] * 5, [2, 2, 1])):
         work = _decoding_pass(ids[:rows], index)
@@ -91,10 +99,18 @@ def _replay_error(setting: Setting, weights: str) -> float:
     return torch.stack(differences).max().item()
 
 
+def _cache_for(model: Decoder) -> CacheTensors:
+    """Room for four sequences of 256 tokens, whose pages alternate."""
+    cache = CacheTensors(model.states, CacheSize(dict.fromkeys(model.states, 64), 0, 4, 16), torch.float16)
+    allocate_cache(cache, model.device)
+    for _, _, tables in cache.groups():
+        tables.copy_(torch.arange(64).view(16, 4).T)
+    return cache
+
+
 def _decoding_pass(ids: list[int], index: int) -> Pass:
-    rows = range(len(ids))
-    return Pass(
-        ids=ids, positions=[index] * len(ids), second_positions=[0] * len(ids), wanted=list(rows),
-        places=[value for slot in rows for value in (slot, index, index + 1)],
-        settings=[0.8, 0.9, 0.0] * len(ids), counters=[value for seed in rows for value in (50, seed, index + 1)],
-    )  # fmt: skip
+    work = Pass(next_handovers=[NONE, NONE] * len(ids))
+    for table, token in enumerate(ids):
+        work.add_tokens([token], table, index, [NONE, NONE])
+        work.add_rows(1, 0, Sampling(0.8, 0.9, top_k=50, seed=table), index + 1)
+    return work

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 import lockstep.kernels.triton  # noqa: F401
+from bench.gpu_check.pages import scatter_pages
 from bench.gpu_check.records import Row
 from bench.gpu_check.setting import Setting, judge
 from lockstep.kernels.formats.matrix import DENSE_FORMATS
 from lockstep.kernels.formats.quantized import BITS, dequantize, round_activations
 from lockstep.kernels.formats.rounding import quantize
-from lockstep.kernels.ops.attention import BLOCK, INDEX, Heads, attention, rotation
+from lockstep.kernels.ops.attention import INDEX, PAGE, Heads, attention, rotation
 from lockstep.kernels.ops.sample import sample
 from lockstep.support.sizes import round_up
 
@@ -31,7 +32,7 @@ def check(setting: Setting) -> Iterator[Row]:
     for vocab, dtype in size([(151_936, "fp32"), (50_257, "bf16")], [(1100, "fp32")]):
         yield judge(f"sample, {vocab:,} {dtype} logits", partial(_sampling_error, device, vocab, dtype), 1e-4)
 
-    # Each run is a slot, its first index and its number of tokens. Slot -1 is filler.
+    # Each run is a sequence, its first index and its number of tokens. Sequence -1 is filler.
     long = size(2000, 200)
     passes = {"decode": [(0, long, 1), (2, 17, 1)], "mixed": [(1, 30, size(300, 20)), (-1, 0, 1), (3, long, 1)]}
     for (name, runs), (dtype, tolerance) in product(passes.items(), _ATTENTION_TOLERANCES.items()):
@@ -69,12 +70,14 @@ def _attention_error(
     device: torch.device, runs: list[tuple[int, int, int]], dtype: str, queries: int, kv_heads: int, size: int,
     masked: bool = False, **options: Any,
 ) -> float:  # fmt: skip
-    """The cache is NaN beyond each slot's history, so an entry that is read too early or not written shows."""
-    places = torch.tensor([(slot, at, at + 1) for slot, first, count in runs for at in range(first, first + count)])
-    capacity = round_up(int(places[:, INDEX].max()) + 1, BLOCK)
-    cache = torch.full((2, 2, 4, kv_heads, capacity, round_up(size, BLOCK)), torch.nan, dtype=DENSE_FORMATS[dtype])
-    for slot, first, _ in runs:
-        cache[:, 1, slot, :, :first].normal_()
+    """The cache is NaN beyond each sequence's history, so an entry that is read too early or not written shows."""
+    places = torch.tensor(
+        [(sequence, at, at + 1) for sequence, first, count in runs for at in range(first, first + count)]
+    )
+    capacity = round_up(int(places[:, INDEX].max()) + 1, PAGE)
+    cache = torch.full((2, 2, 4, kv_heads, capacity, round_up(size, PAGE)), torch.nan, dtype=DENSE_FORMATS[dtype])
+    for sequence, first, _ in runs:
+        cache[:, 1, sequence, :, :first].normal_()
     qkv = torch.randn(len(places), (queries + 2 * kv_heads) * size)
     norms = {"query_norm": torch.rand(size) + 0.5, "key_norm": torch.rand(size) + 0.5, "eps": 1e-6}
     heads = Heads(queries, size, size**-0.5, **norms, **options)
@@ -84,9 +87,12 @@ def _attention_error(
     def move(value: Any) -> Any:
         return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
-    moved = map(move, (qkv, *cache, 1, places))
+    paged, tables = scatter_pages(cache)
+    moved = map(move, (qkv, *paged, tables, 1, places))
     actual = attention(*moved, Heads(*map(move, heads)), move(angles), move(mask), backend="triton")
-    return _largest_difference(actual, attention(qkv, *cache, 1, places, heads, angles, mask, backend="reference"))
+    return _largest_difference(
+        actual, attention(qkv, *paged, tables, 1, places, heads, angles, mask, backend="reference")
+    )
 
 
 def _product_error(device: torch.device, weights: str, rows: int, outputs: int, columns: int) -> float:
@@ -94,8 +100,10 @@ def _product_error(device: torch.device, weights: str, rows: int, outputs: int, 
     x, matrix = torch.randn(rows, columns), torch.randn(outputs, columns)
     if weights in BITS:
         codes, scales = quantize(matrix.to(device), weights, "the matrix")
-        actual = torch.ops.lockstep.triton_quantized_product(x.to(device), codes, scales)
-        expected = round_activations(x).double() @ dequantize(codes.cpu(), scales.cpu(), columns).double().T
+        actual = torch.ops.lockstep.triton_quantized_product(x.to(device), codes, scales, BITS[weights])
+        expected = (
+            round_activations(x).double() @ dequantize(codes.cpu(), scales.cpu(), BITS[weights], columns).double().T
+        )
     else:
         matrix = matrix.to(DENSE_FORMATS[weights])
         actual = torch.ops.lockstep.triton_dense_product(x.to(device), matrix.to(device))

@@ -7,7 +7,7 @@ from lockstep.apps.bench.internals import fused_sampler
 from lockstep.apps.bench.samplers import TEMPERATURE, multinomial
 from lockstep.kernels.backends import set_compute_threads
 from lockstep.kernels.cpu.build import load_kernels
-from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.matrix import new_matrix
 from lockstep.kernels.formats.quantized import BITS
 from lockstep.kernels.formats.rounding import quantize
 from lockstep.kernels.ops.attention import Heads, attention
@@ -28,7 +28,7 @@ def kernels():
 @pytest.mark.parametrize("format", ["fp32", "bf16", "int8", "int4"])
 @pytest.mark.parametrize("rows", [1, 8, 256])
 def test_linear(benchmark, rows, format):
-    weights, x, matrix = torch.randn(3072, 576), torch.randn(rows, 576), Matrix(3072, 576, format, "cpu")
+    weights, x, matrix = torch.randn(3072, 576), torch.randn(rows, 576), new_matrix(3072, 576, format, "cpu")
     allocate_weights(matrix, CPU)
     matrix.write(range(3072), quantize(weights, format, "weights") if format in BITS else weights)
     benchmark.group = f"linear, {rows} rows"
@@ -38,10 +38,13 @@ def test_linear(benchmark, rows, format):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("length", [128, 2000])
 def test_attention(benchmark, length, dtype):
-    keys, values = torch.randn(1, 1, 3, 2048, 64, dtype=dtype), torch.ones(1, 1, 3, 2048, 64, dtype=dtype)
+    keys, values = torch.randn(1, 3, 128, 16, 64, dtype=dtype), torch.ones(1, 3, 128, 16, 64, dtype=dtype)
+    tables = torch.randperm(128, dtype=torch.int32)[None]
     qkv, places = torch.ones(1, 15 * 64), torch.tensor([[0, length - 1, length]])
     benchmark.group = "attention"
-    attended = benchmark(attention, qkv, keys, values, 0, places, Heads(9, 64, 0.125), None, None, backend="cpu")
+    attended = benchmark(
+        attention, qkv, keys, values, tables, 0, places, Heads(9, 64, 0.125), None, None, backend="cpu"
+    )
     assert torch.allclose(attended, torch.ones(1, 9 * 64), atol=1e-3)  # A weighted mean of ones.
 
 

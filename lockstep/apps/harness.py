@@ -2,12 +2,13 @@
 
 import itertools
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import fields
 from typing import Any
 
-from lockstep import Engine, SamplingParams
+from lockstep import Engine, SamplingParams, Score
 
 try:
     from lm_eval.api.instance import Instance
@@ -23,6 +24,7 @@ except ImportError as error:
 # The texts, to name the result in the harness's cache; the context; the continuation.
 Pair = tuple[tuple[str, str] | None, list[int], list[int]]
 
+_LOOKAHEAD = 8  # So many tasks wait in the engine for each one that runs.
 _END_OF_MESSAGE = "LOCKSTEP-END-OF-MESSAGE"
 
 
@@ -52,7 +54,7 @@ class LockstepLM(TemplateLM):
                 pretrained, max_length, max_batch_size if "auto" in str(batch_size) else batch_size, options
             )
         self._stats = stats = self.engine.stats()
-        self.max_length: int = max_length or stats["max_seq_len"]
+        self.max_length: int = max_length or stats["default_seq_len"]
         if self.max_length > stats["max_seq_len"]:
             raise ValueError(f"max_length is {max_length}, but the engine's max_seq_len is {stats['max_seq_len']}")
         self._add_bos_token, self._prefix_token_id = add_bos_token, prefix_token_id
@@ -109,12 +111,14 @@ class LockstepLM(TemplateLM):
 
         contexts = sorted(by_context)  # Neighbours then share their few-shot examples, which the engine reuses.
         scored = self._map(
-            lambda context: self.engine.choose(context, [requests[index][2] for index in by_context[context]]),
+            lambda context: [
+                self.engine.submit_choices(context, [requests[index][2] for index in by_context[context]])
+            ],
             contexts,
             None if disable_tqdm else "Scoring contexts",
         )
         results: dict[int, tuple[float, bool]] = {}
-        for shared, scores in zip(contexts, scored, strict=True):
+        for shared, [scores] in zip(contexts, scored, strict=True):
             for index, score in zip(by_context[shared], scores, strict=True):
                 results[index] = score.total, score.is_greedy
                 if texts := requests[index][0]:
@@ -122,22 +126,25 @@ class LockstepLM(TemplateLM):
         return [results[index] for index in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        def total(request: Instance) -> float:
+        def submit(request: Instance) -> list[Future[list[Score]]]:
             ids = self.tok_encode(request.args[0])
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1)
-            return sum(self.engine.score(*make_disjoint_window(window)).total for window in windows)
+            return [self.engine.submit_choices(context, [text]) for context, text in map(make_disjoint_window, windows)]
 
-        return self._answer("loglikelihood_rolling", total, requests, requests, disable_tqdm)
+        scored = self._map(submit, requests, None if disable_tqdm else "loglikelihood_rolling")
+        return self._remember(
+            "loglikelihood_rolling", requests, (sum(score.total for [score] in own) for own in scored)
+        )
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        def generate(task: tuple[str, list[str], SamplingParams]) -> str:
-            context, until, params = task
-            completion = self.engine.generate(self.tok_encode(context), params)
-            text = self.engine.decode(completion.token_ids, skip_special_tokens=True)
-            return postprocess_generated_text(text, until, None)
-
         tasks = [(request.args[0], *self._read_settings(request.args[1])) for request in requests]
-        return self._answer("generate_until", generate, tasks, requests, disable_tqdm)
+        label = None if disable_tqdm else "generate_until"
+        generated = self._map(lambda task: self.engine.submit(self.tok_encode(task[0]), task[2]), tasks, label)
+        texts = (
+            postprocess_generated_text(self.engine.decode(completion.token_ids, skip_special_tokens=True), until, None)
+            for (_, until, _), [completion] in zip(tasks, generated, strict=True)
+        )
+        return self._remember("generate_until", requests, texts)
 
     def _read_settings(self, gen_kwargs: dict[str, Any]) -> tuple[list[str], SamplingParams]:
         settings = dict(normalize_gen_kwargs(gen_kwargs))
@@ -179,23 +186,28 @@ class LockstepLM(TemplateLM):
     def _is_special(self, token: int) -> bool:
         return self.engine.decode([token], skip_special_tokens=True) != self._spell(token)
 
-    def _answer(
-        self, kind: str, function: Callable[[Any], Any], tasks: Sequence[Any], requests: Iterable[Instance], quiet: bool
-    ) -> list[Any]:
-        """`function` of each task. Each result is cached as it comes, so that an interrupted run keeps it."""
-        results = []
-        for request, result in zip(requests, self._map(function, tasks, None if quiet else kind), strict=True):
+    def _remember(self, kind: str, requests: Iterable[Instance], results: Iterable[Any]) -> list[Any]:
+        """Each result is cached as it comes, so that an interrupted run keeps it."""
+        listed = []
+        for request, result in zip(requests, results, strict=True):
             self.cache_hook.add_partial(kind, request.args, result)
-            results.append(result)
-        return results
+            listed.append(result)
+        return listed
 
-    def _map(self, function: Callable[[Any], Any], tasks: Sequence[Any], label: str | None) -> Iterator[Any]:
-        """In order. A thread for each slot keeps the engine's batch full."""
-        threads = ThreadPoolExecutor(self._stats["max_batch"])
+    def _map(
+        self, submit: Callable[[Any], list[Future[Any]]], tasks: Sequence[Any], label: str | None
+    ) -> Iterator[list[Any]]:
+        """The results of each task's futures, in order. Enough tasks are submitted ahead to keep the batch full."""
+        submitted = map(submit, tasks)
+        waiting = deque(itertools.islice(submitted, _LOOKAHEAD * self._stats["max_batch"]))
         try:
-            yield from tqdm(threads.map(function, tasks), desc=label, total=len(tasks), disable=label is None)
+            for _ in tqdm(tasks, desc=label, disable=label is None):
+                yield [future.result() for future in waiting[0]]
+                waiting.popleft()
+                waiting.extend(itertools.islice(submitted, 1))
         finally:
-            threads.shutdown(cancel_futures=True)
+            for future in itertools.chain(*waiting):
+                future.cancel()
 
 
 def _load(model: str, max_length: int | None, batch_size: int | str | None, options: dict[str, Any]) -> Engine:

@@ -1,1 +1,1 @@
-"""Internal: the compiled step, the scheduler and the decoding methods."""
+"""Internal: the engine. docs/architecture.md follows one request through it."""

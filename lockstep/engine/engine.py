@@ -1,40 +1,60 @@
 """The public face of the engine. It checks arguments, makes jobs and waits for them."""
 
-import os
+import asyncio
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from lockstep.engine import requests
+from lockstep.engine import calls
+from lockstep.engine.api.options import LoadOptions
 from lockstep.engine.api.params import SamplingParams
-from lockstep.engine.api.prompts import Prompt, Text, encode_prompt
+from lockstep.engine.api.requests import Framing, Prompt, Request, Text, check_request, encode_prompt
 from lockstep.engine.api.results import Completion, Perplexity, Score
 from lockstep.engine.api.streams import AsyncStream, Stream
 from lockstep.engine.methods.beams import BeamSearch
-from lockstep.engine.methods.generation import Generation, Request
-from lockstep.engine.methods.perplexity import measure_perplexity
+from lockstep.engine.methods.blanks import BlankFilling, framing_for
+from lockstep.engine.methods.generation import Decoding
+from lockstep.engine.methods.perplexity import Measuring
+from lockstep.engine.methods.scoring import Scoring
+from lockstep.engine.methods.search import Search
 from lockstep.engine.methods.strategies import Strategy
-from lockstep.engine.requests import Blank
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.scheduling.jobs import call_with_slots
-from lockstep.engine.startup import Options, Started, start
-from lockstep.kernels.formats.matrix import Matrix
+from lockstep.engine.scheduling.jobs import Call
+from lockstep.engine.startup import Started, start
+from lockstep.engine.stats import collect_stats
+from lockstep.models.transfers import matrices_of
 from lockstep.models.updates import plan_update
-from lockstep.models.weights import matrices_of
 from lockstep.support.checks import integer, items, token_ids
+from lockstep.text.tokenizer import Tokenizer
 
 DolaLayers = str | Sequence[int] | None
+_Options = ParamSpec("_Options")
+_Stream = TypeVar("_Stream", Stream, AsyncStream)
 
 
 class Streamer(Protocol):
-    """As in transformers: it is given the prompt, then each new token, then `end`."""
+    """As in transformers, it is given the prompt, then each new token, and then `end` is called."""
 
     def put(self, value: Tensor, /) -> None: ...
     def end(self) -> None: ...
+
+
+def _loader(options: Callable[_Options, LoadOptions]) -> Callable[Concatenate[Any, _Options], "Engine"]:
+    """`Engine.load`, with the parameters of `options` for type checkers and for `help` alike."""
+
+    def load(cls: Any, /, *arguments: _Options.args, **keywords: _Options.kwargs) -> "Engine":
+        """Load a hub model or a folder. docs/api.md describes each option."""
+        return cls(start(options(*arguments, **keywords)))
+
+    first = inspect.Parameter("cls", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    load.__signature__ = inspect.Signature([first, *inspect.signature(options).parameters.values()])  # type: ignore[attr-defined]
+    return load
 
 
 class Engine:
@@ -45,34 +65,7 @@ class Engine:
         self._worker = started.worker
         self._close = weakref.finalize(self, started.worker.close)
 
-    @classmethod
-    def load(
-        cls,
-        model: str | os.PathLike[str],
-        *,
-        weights: str = "exact",
-        compile: str = "auto",
-        backend: str = "auto",
-        device: str | torch.device = "auto",
-        max_batch: int = 8,
-        max_seq_len: int | None = None,
-        threads: int | None = None,
-        draft: str | os.PathLike[str] | None = None,
-        draft_weights: str | None = None,
-        enable_prefix_caching: bool = True,
-        cache_dir: str | os.PathLike[str] | None = None,
-        cache_dtype: str = "auto",
-        prefill_chunk: int = 256,
-        tensor_parallel: bool = False,
-    ) -> Self:
-        """Load a hub model or a folder. docs/api.md describes each option."""
-        options = Options(
-            weights=weights, compile=compile, backend=backend, device=device, max_batch=max_batch,
-            max_seq_len=max_seq_len, threads=threads, draft=draft, draft_weights=draft_weights,
-            enable_prefix_caching=enable_prefix_caching, cache_dir=cache_dir, cache_dtype=cache_dtype,
-            prefill_chunk=prefill_chunk, tensor_parallel=tensor_parallel,
-        )  # fmt: skip
-        return cls(start(model, options))
+    load = classmethod(_loader(LoadOptions))
 
     def generate(
         self,
@@ -83,7 +76,19 @@ class Engine:
         streamer: Streamer | None = None,
     ) -> Completion:
         """Continue a string, a list of token ids or a list of chat messages."""
-        return self._complete(requests.check_request(self._runtime, prompt, params), strategy, streamer)
+        return self._complete(self._request(prompt, params), strategy, streamer)
+
+    async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
+        """`generate` for an event loop. Cancelling the task ends the request."""
+        return await asyncio.wrap_future(*self.submit(prompt, params))
+
+    def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, n: int = 1,
+        *, task_mask: bool = False, unidirectional: bool = False,
+    ) -> list[Future[Completion]]:  # fmt: skip
+        """Start `n` samples and return at once. Cancelling a future ends its request. The flags are those of `fill`."""
+        request = self._request(prompt, params, framing_for(self._runtime, task_mask, unidirectional))
+        return self._worker.start(calls.samples(self._runtime, request, n), self)
 
     def generate_batch(
         self,
@@ -98,16 +103,22 @@ class Engine:
         )
         if len(each) != len(listed):
             raise ValueError(f"there are {len(listed)} prompts but {len(each)} params")
-        checked = [requests.check_request(runtime, *pair) for pair in zip(listed, each, strict=True)]
-        return self._worker.run([job for request in checked for job in requests.generations(runtime, request, n)])
+        checked = list(map(self._request, listed, each))
+        return self._worker.run(
+            [job for request in checked for job in calls.samples(runtime, request, n, raises=False)]
+        )
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Start generating at once, and iterate over the chunks as they come."""
-        return Stream(self._job(requests.check_request(self._runtime, prompt, params)), self._worker, self)
+        return self._stream(Stream, calls.samples(self._runtime, self._request(prompt, params), 1))[0]
 
     def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncStream:
-        """`stream` for `async for`."""
-        return AsyncStream(self._job(requests.check_request(self._runtime, prompt, params)), self._worker, self)
+        """This is `stream` for `async for`."""
+        return self.astream_samples(prompt, params)[0]
+
+    def astream_samples(self, prompt: Prompt, params: SamplingParams | None = None, n: int = 1) -> list[AsyncStream]:
+        """A stream for each of `n` samples. The prompt is encoded and computed once, and a grammar compiled once."""
+        return self._stream(AsyncStream, calls.samples(self._runtime, self._request(prompt, params), n))
 
     def beam_search(
         self,
@@ -120,10 +131,16 @@ class Engine:
         """All the beams, best first, each with its `score`."""
         if max_tokens is not None:
             params = replace(params or SamplingParams(), max_tokens=max_tokens)
-        request = requests.check_request(self._runtime, prompt, params)
-        search = requests.search(self._runtime, request, BeamSearch(beams, length_penalty))
-        _or_raise(*self._worker.run([search]))
-        return search.completions[:beams]
+        search = calls.search(self._runtime, self._request(prompt, params), BeamSearch(beams, length_penalty))
+        return self._worker.run([search])[0][:beams]
+
+    def submit_search(
+        self, prompt: Prompt, params: SamplingParams | None, strategy: Strategy,
+        *, task_mask: bool = False, unidirectional: bool = False,
+    ) -> Future[list[Completion]]:  # fmt: skip
+        """Start a strategy and return at once. The result has its candidates, best first."""
+        request = self._request(prompt, params, framing_for(self._runtime, task_mask, unidirectional))
+        return self._worker.start([calls.search(self._runtime, request, strategy)], self)[0]
 
     def fill(
         self,
@@ -134,26 +151,25 @@ class Engine:
         unidirectional: bool = False,
     ) -> Completion:
         """Fill the `[MASK]` in a GLM's context, or one appended to it: `[gMASK]` with `task_mask`."""
-        request = requests.check_request(self._runtime, context, params, Blank(task_mask, unidirectional))
-        return self._complete(request, strategy)
+        return self._complete(self._request(context, params, BlankFilling(task_mask, unidirectional)), strategy)
 
     def score(
         self, context: Prompt, continuation: Text, temperature: float = 1.0, dola_layers: DolaLayers = None,
         *, top_logprobs: int = 0,
     ) -> Score:  # fmt: skip
         """The log-probabilities of `continuation` after `context`, of logits / `temperature`."""
-        return self.score_batch([(context, continuation)], temperature, dola_layers, top_logprobs=top_logprobs)[0]
+        return self.choose(context, [continuation], temperature, dola_layers, top_logprobs=top_logprobs)[0]
 
     def score_batch(
         self, pairs: Iterable[tuple[Prompt, Text]], temperature: float = 1.0, dola_layers: DolaLayers = None,
         *, top_logprobs: int = 0,
     ) -> list[Score]:  # fmt: skip
         """`score` for each (context, continuation)."""
-        scorer = requests.scorer(self._runtime, temperature, dola_layers, top_logprobs)
+        scorer, frame = calls.scorer(self._runtime, temperature, dola_layers, top_logprobs), framing_for(self._runtime)
         listed = [items("each of pairs", pair) for pair in items("pairs", pairs)]
         if any(len(pair) != 2 for pair in listed):
             raise ValueError("each of pairs must be a context and a continuation")
-        jobs = [job for context, text in listed for job, _ in requests.scorings(scorer, context, [text])]
+        jobs = [calls.scoring(scorer, frame, context, [text]) for context, text in listed]
         return [score for [score] in self._worker.run(jobs)]
 
     def choose(
@@ -161,55 +177,48 @@ class Engine:
         task_mask: bool = False, unidirectional: bool = False, *, top_logprobs: int = 0,
     ) -> list[Score]:  # fmt: skip
         """One `score` for each choice. The context is computed once."""
-        scorer = requests.scorer(self._runtime, temperature, dola_layers, top_logprobs)
-        blank = Blank(task_mask, unidirectional) if task_mask or unidirectional else None
-        groups = requests.scorings(scorer, context, items("choices", choices), blank)
-        scores: dict[int, Score] = {}
-        for (_, members), results in zip(groups, self._worker.run([job for job, _ in groups]), strict=True):
-            scores.update(zip(members, results, strict=True))
-        return [scores[index] for index in range(len(scores))]
+        job = self._scoring(context, choices, temperature, dola_layers, task_mask, unidirectional, top_logprobs)
+        return self._worker.run([job])[0]
+
+    def submit_choices(
+        self, context: Prompt, choices: Sequence[Text], temperature: float = 1.0, dola_layers: DolaLayers = None,
+        task_mask: bool = False, unidirectional: bool = False, *, top_logprobs: int = 0,
+    ) -> Future[list[Score]]:  # fmt: skip
+        """Start `choose` and return at once. Cancelling the future ends the request."""
+        job = self._scoring(context, choices, temperature, dola_layers, task_mask, unidirectional, top_logprobs)
+        return self._worker.start([job], self)[0]
 
     def perplexity(
         self, text: Text, window: int | None = None, stride: int | None = None, loss_mask: Sequence[Any] | None = None,
         task_mask: bool = False, unidirectional: bool = False, *, progress: Callable[[int, int], object] | None = None,
     ) -> Perplexity:  # fmt: skip
-        """Of a text of any length. `progress(done, total)` is called, in tokens, after each window."""
-        return measure_perplexity(
-            self._runtime,
-            self._worker.run,
-            text,
-            window,
-            stride,
-            loss_mask,
-            task_mask,
-            unidirectional,
-            progress,
-        )
+        """The perplexity of a text of any length. `progress(done, total)` is called, in tokens, after each window."""
+        frame = framing_for(self._runtime, task_mask, unidirectional)
+        return self._worker.run([Measuring(self._runtime, frame, text, window, stride, loss_mask, progress)])[0]
 
     def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copy in tensors by their Hugging Face names, all or some, once earlier requests have finished."""
-        started = self._open()
-        transfers = plan_update(state_dict, started.architecture.sources, started.parts)
+        started, runtime = self._open(), self._runtime
+        transfers = plan_update(state_dict, started.architecture.tensors, runtime.model.parts)
 
         def update() -> None:
-            for slot in self._worker.scheduler.lane.slots:
-                slot.clear()
+            runtime.cache.forget_prefixes()
             for transfer in transfers:
                 transfer.run()
             for matrix in matrices_of(transfers):
                 matrix.pack()
-            started.runtime.weights_version += 1
+            runtime.weights_version += 1
 
-        self._worker.run([call_with_slots(update, started.runtime.slots)])
+        self._worker.run([Call(update, runtime.max_batch)])
 
     def reset_prefix_cache(self) -> None:
-        runtime = self._runtime
+        """Later requests reuse nothing from earlier ones."""
+        self._worker.run([Call(cache.forget_prefixes, width=0) for cache in self._runtime.caches])
 
-        def forget() -> None:
-            for slot in self._worker.scheduler.lane.slots + (runtime.draft.slots if runtime.draft else []):
-                slot.shared = False
-
-        self._worker.run([call_with_slots(forget, 0)])
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The checkpoint's tokenizer, or None if it has none."""
+        return self._runtime.tokenizer
 
     def encode(self, text: Prompt) -> list[int]:
         """The ids that a prompt would have, for a string of any length or for chat messages."""
@@ -217,6 +226,10 @@ class Engine:
         if isinstance(text, str):
             return runtime.require_tokenizer("encode").encode(text)
         return encode_prompt(runtime, text)
+
+    def prompt_token_ids(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
+        """The `prompt_token_ids` that a completion would have. It raises if the prompt would be refused."""
+        return self._request(prompt, params).prompt
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._runtime.require_tokenizer("decode").decode(token_ids("ids", ids), skip_special_tokens)
@@ -226,36 +239,8 @@ class Engine:
         return self._runtime.require_tokenizer("token_bytes").token_bytes(integer("token_id", token_id))
 
     def stats(self) -> dict[str, Any]:
-        """The resolved settings, and counts since loading."""
-        started = self._open()
-        runtime, scheduler = started.runtime, self._worker.scheduler
-        size = sum(buffer.nbytes for buffer in runtime.model.buffers())
-        matrices = {part.target for part in started.parts.values() if isinstance(part.target, Matrix)}
-        return {
-            "model": started.name,
-            "compile": started.steps[0].mode,
-            "backend": runtime.backend,
-            "device": str(runtime.device),
-            "weights": runtime.model._storage.blocks,
-            "weight_bytes": size,
-            "packed_weight_bytes": size - sum(matrix.spare_bytes for matrix in matrices),
-            "cache_dtype": runtime.cache_dtype,
-            "threads": started.threads,
-            "rank": runtime.rank,
-            "ranks": runtime.ranks,
-            "max_batch": runtime.slots,
-            "max_seq_len": runtime.capacity,
-            "vocab_size": runtime.vocab_size,
-            "bos_token_id": runtime.special.bos,
-            "eos_token_ids": sorted(runtime.special.eos),
-            "compile_seconds": sum(step.seconds for step in started.steps),
-            "compilations": sum(step.compilations for step in started.steps),
-            **{name: runtime.counts[name] for name in ("prefill_tokens", "reused_tokens", "drafted", "accepted")},
-            "running": len(scheduler.running),
-            "queued": len(scheduler.queued),
-            "free_slots": len(scheduler.free),
-            "weights_version": runtime.weights_version,
-        }
+        """The resolved settings, and counts since loading. It raises if the engine is closed or has failed."""
+        return collect_stats(self._open())
 
     def close(self) -> None:
         """Cancel what is running and free the model. Dropping the engine, or leaving the interpreter, does it too."""
@@ -278,30 +263,36 @@ class Engine:
     def _runtime(self) -> Runtime:
         return self._open().runtime
 
-    def _job(self, request: Request, strategy: Strategy | None = None) -> Generation:
+    def _request(self, prompt: Prompt, params: SamplingParams | None, frame: Framing | None = None) -> Request:
         runtime = self._runtime
-        return (
-            requests.generations(runtime, request)[0]
-            if strategy is None
-            else requests.search(runtime, request, strategy)
-        )
+        return check_request(runtime, prompt, params, frame or framing_for(runtime))
+
+    def _scoring(
+        self, context: Prompt, choices: Sequence[Text], temperature: float, dola_layers: DolaLayers,
+        task_mask: bool, unidirectional: bool, top_logprobs: int,
+    ) -> Scoring:  # fmt: skip
+        scorer = calls.scorer(self._runtime, temperature, dola_layers, top_logprobs)
+        frame = framing_for(self._runtime, task_mask, unidirectional)
+        return calls.scoring(scorer, frame, context, items("choices", choices))
+
+    def _stream(self, kind: type[_Stream], jobs: Sequence[Decoding[Any]]) -> list[_Stream]:
+        streams = [kind(job, job.outlet, self._worker, self) for job in jobs]
+        self._worker.submit(jobs)
+        return streams
 
     def _complete(self, request: Request, strategy: Strategy | None, streamer: Streamer | None = None) -> Completion:
-        job = self._job(request, strategy)
+        runtime = self._runtime
+        job: Decoding[Any] = (
+            calls.samples(runtime, request, 1)[0] if strategy is None else calls.search(runtime, request, strategy)
+        )
         if streamer is None:
-            return _or_raise(*self._worker.run([job]))
-        try:
-            with Stream(job, self._worker, self) as stream:
-                streamer.put(torch.tensor([request.prompt]))
-                for chunk in stream:
-                    for token in chunk.token_ids:
+            self._worker.run([job])
+        else:
+            try:
+                with self._stream(Stream, [job])[0] as stream:
+                    streamer.put(torch.tensor([request.prompt]))
+                    for token in (token for chunk in stream for token in chunk.token_ids):
                         streamer.put(torch.tensor([token]))
-        finally:
-            streamer.end()
-        return _or_raise(job.future.result())
-
-
-def _or_raise(completion: Completion) -> Completion:
-    if completion.error is not None:
-        raise completion.error
-    return completion
+            finally:
+                streamer.end()
+        return job.future.result()[0] if isinstance(job, Search) else job.future.result()

@@ -3,63 +3,63 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
 from random import Random
-from typing import TYPE_CHECKING
+from typing import Any
 
-import torch
-
-from lockstep.engine.slots import Lane
-from lockstep.kernels.formats.matrix import DENSE_FORMATS
+from lockstep.engine.cache.storage import Cache
 from lockstep.kernels.library import Backend
-from lockstep.models.cache import overflow_advice
-from lockstep.models.decoder import TransformerDecoder
-from lockstep.text.special_ids import SpecialIds
+from lockstep.models.checkpoint.special_ids import SpecialIds
+from lockstep.models.decoder import Decoder
+from lockstep.models.state import overflow_advice
+from lockstep.support.errors import PromptTooLongError
 from lockstep.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
 
-
-@dataclass
+@dataclass(kw_only=True)
 class Runtime:
-    model: TransformerDecoder
+    model: Decoder
     tokenizer: Tokenizer | None
     special: SpecialIds
-    device: torch.device
-    capacity: int
-    slots: int
-    chunk: int
-    cache_dtype: str
+    cache: Cache
+    draft_cache: Cache | None  # Without a draft model, drafts come from n-gram lookup.
     speculates: bool
-    rank: int = 0
-    ranks: int = 1  # How many processes share the model. `model` holds this one's heads.
-    draft: Lane | None = None  # Without one, drafts come from n-gram lookup.
+    max_batch: int
+    chunk: int
+    max_seq_len: int
+    default_seq_len: int  # This is the length of whatever has no other, such as a perplexity's window.
+    length_option: str | None  # The load option that would lift `max_seq_len`, unless that is the model's own limit.
     weights_version: int = 0
     counts: Counter[str] = field(default_factory=Counter)
-    seeds: Random = field(default_factory=Random)  # For requests that bring none.
+    seeds: Random = field(default_factory=Random)  # A request that brings no seed gets one from here.
+    grammar_tokenizer: Any = None  # The first request with a grammar makes it.
 
     @property
     def vocab_size(self) -> int:
-        return self.model._config.vocab_size
+        return self.model.config.vocab_size
+
+    @property
+    def caches(self) -> list[Cache]:
+        return [self.cache, self.draft_cache] if self.draft_cache else [self.cache]
 
     @property
     def backend(self) -> Backend:
-        return self.model._storage.backend
+        return self.model.storage.backend
 
     def check_finite(self, logprob: float) -> None:
         """The sampler gives a log-probability of NaN for a row of logits that holds NaN or infinity."""
         if math.isnan(logprob):
-            advice = overflow_advice(DENSE_FORMATS[self.cache_dtype])
-            raise FloatingPointError(f"the model's logits hold NaN or infinity{advice}")
+            raise FloatingPointError(
+                f"the model's logits hold NaN or infinity{overflow_advice(self.cache.tensors.dtype)}"
+            )
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError(f"this checkpoint has no tokenizer, which {purpose} needs: use token ids")
         return self.tokenizer
 
-    @cached_property
-    def grammar_tokenizer(self) -> "LLTokenizer":
-        from lockstep.engine.tokens.grammars import adapt_tokenizer
-
-        return adapt_tokenizer(self.require_tokenizer("constrained output"), self.vocab_size, self.special.eos)
+    def too_long(self, problem: str, remedy: str = "shorten it") -> PromptTooLongError:
+        """An error that ends `problem` with the limit, and names the option that lifts it if there is one."""
+        if self.length_option is None:
+            return PromptTooLongError(f"{problem} max_seq_len of {self.max_seq_len}, the model's own limit: {remedy}")
+        advice = f"load the model with a larger {self.length_option}, or {remedy}"
+        return PromptTooLongError(f"{problem} max_seq_len of {self.max_seq_len}: {advice}")

@@ -1,1 +1,1 @@
-"""Internal: the decoder, and how checkpoints and tokenizers are read."""
+"""Internal: the decoder, the families that configure it, and how checkpoints are read into it."""

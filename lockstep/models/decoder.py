@@ -1,180 +1,109 @@
 """The one decoder that every model family runs on."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
-from lockstep.kernels.formats.matrix import Matrix
-from lockstep.kernels.ops.attention import Heads, attention
+from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import select
-from lockstep.models.cache import KVCache
 from lockstep.models.config import DecoderConfig
-from lockstep.models.inputs import Batch
-from lockstep.models.layers import Embedding, Linear, Normalization, Rotary, Storage
-from lockstep.torchtune.cache import CursorCache, flatten_rectangle
+from lockstep.models.inputs import StepInputs
+from lockstep.models.layers.basic import Embedding, Linear, Rotary, SummedEmbedding
+from lockstep.models.layers.block import Block
+from lockstep.models.layers.builder import Builder, Context, Storage
+from lockstep.models.layers.mixers import Attention
+from lockstep.models.sharding.ranks import Ranks
+from lockstep.models.sharding.shard import WHOLE, Axis, Shard, SplitError
+from lockstep.models.state import Group
 
 
-class Block(nn.Module):
-    """Attention and a feed-forward network, each added to the residual stream."""
+class Decoder(nn.Module):
+    """A decoder-only model, or one rank's `shard` of it. It starts without memory, and it keeps no cache.
 
-    def __init__(self, config: DecoderConfig, layer: int, storage: Storage) -> None:
-        super().__init__()
-        self.config, self.layer, self.backend = config, layer, storage.backend
-        dim, head_dim, hidden_dim = config.dim, config.head_dim, config.hidden_dim
-
-        def norm(size: int) -> Normalization:
-            return Normalization(size, config, storage.backend)
-
-        def matrix(outputs: int, inputs: int) -> Matrix:
-            return Matrix(outputs, inputs, storage.blocks, storage.backend)
-
-        self.attention_norm = norm(dim)
-        self.qkv = Linear(matrix((config.heads + 2 * config.kv_heads) * head_dim, dim), bias=config.qkv_bias)
-        self.query_norm = norm(head_dim) if config.qk_norm else None
-        self.key_norm = norm(head_dim) if config.qk_norm else None
-        self.attention_output = Linear(matrix(dim, config.heads * head_dim), bias=config.attention_output_bias)
-        self.attention_post_norm = norm(dim) if config.post_norms else None
-
-        self.mlp_norm = norm(dim)
-        expansion = matrix(2 * hidden_dim if config.gated else hidden_dim, dim)
-        self.up = Linear(expansion, bias=config.mlp_bias, activation=config.activation, gated=config.gated)
-        self.down = Linear(matrix(dim, hidden_dim), bias=config.mlp_bias)
-        self.mlp_post_norm = norm(dim) if config.post_norms else None
-
-    def heads(self) -> Heads:
-        config, layer = self.config, self.config.layers[self.layer]
-        query_norm = None if self.query_norm is None else self.query_norm.weight
-        key_norm = None if self.key_norm is None else self.key_norm.weight
-        return Heads(
-            config.heads, config.head_dim, layer.attention_scale, layer.window, config.attention_softcap,
-            query_norm, key_norm, config.norm_eps,
-        )  # fmt: skip
-
-    def forward(
-        self, x: Tensor, cache: KVCache, places: Tensor, rotation: Tensor | None, mask: Tensor | None
-    ) -> Tensor:
-        qkv = self.qkv(x, norm=self.attention_norm)
-        attended = attention(qkv, *cache, self.layer, places, self.heads(), rotation, mask, backend=self.backend)
-        x = _add_branch(x, attended, self.attention_output, self.attention_post_norm)
-        return _add_branch(x, self.up(x, norm=self.mlp_norm), self.down, self.mlp_post_norm)
-
-
-def _add_branch(x: Tensor, branch: Tensor, projection: nn.Module, post_norm: nn.Module | None) -> Tensor:
-    return projection(branch, residual=x) if post_norm is None else post_norm(projection(branch), residual=x)
-
-
-class TransformerDecoder(nn.Module):
-    """A decoder-only transformer for inference. `load_model` makes one from a checkpoint.
-
-    Calling it, and the methods about caches, follow torchtune's class of the same name.
+    `parts` says where each weight of a checkpoint goes, and `states` how many layers need each kind of state.
+    A shard's logits are those of the tokens in `vocabulary` alone. Its hidden states are whole.
     """
 
-    def __init__(self, config: DecoderConfig, storage: Storage) -> None:
+    def __init__(self, config: DecoderConfig, storage: Storage, shard: Shard = WHOLE) -> None:
         super().__init__()
-        self._config, self._storage = config, storage
-        self._caches: CursorCache | None = None
-        backend = storage.backend
+        build = Builder(config, storage, shard)
+        tokens, width = shard.split(config.vocab_size), Axis.whole(config.dim)
+        self.config, self.storage, self.shard, self.vocabulary = config, storage, shard, tokens.own
+        self.parts, self.states = build.parts, build.states
 
-        table = Matrix(config.vocab_size, config.dim, storage.vocabulary, backend)
-        self.tok_embeddings = Embedding(table, config.embedding_scale)
-        self._positions = nn.ModuleList(
-            Embedding(Matrix(rows, config.dim, storage.positions, backend)) for rows in config.position_tables
+        table, scale = build.matrix("embedding", len(tokens.own), config.dim), config.embedding_scale
+        self.embedding = SummedEmbedding(table, scale, tokens.own.start) if shard.ranks > 1 else Embedding(table, scale)
+        build.weight("embedding.weight", self.embedding, "matrix", tokens, width)
+        self.positions = nn.ModuleList()
+        for number, rows in enumerate(config.position_tables):
+            self.positions.append(Embedding(build.matrix(f"positions.{number}", rows, config.dim)))
+            build.weight(f"positions.{number}.weight", self.positions[-1], "matrix", Axis.whole(rows), width)
+
+        self.blocks = nn.ModuleList(
+            Block(layer, build.within(f"blocks.{number}.")) for number, layer in enumerate(config.layers)
         )
-        ropes = list(dict.fromkeys(layer.rope for layer in config.layers if layer.rope))
-        self._rotaries = nn.ModuleList(Rotary(rope, backend) for rope in ropes)
-        self._rotary_of_layer = [ropes.index(layer.rope) if layer.rope else None for layer in config.layers]
-        self._blocks = nn.ModuleList(Block(config, layer, storage) for layer in range(len(config.layers)))
-        self._norm = Normalization(config.dim, config, backend)
-        head = table if config.tied else Matrix(config.vocab_size, config.dim, storage.vocabulary, backend)
-        self._head = Linear(head, softcap=config.logit_softcap, precise=True)
+        self.rotaries = nn.ModuleList(Rotary(rope, storage.backend) for rope in build.ropes)
+        self.norm = build.norm("norm", config.dim)
+        head = table if config.tied else build.matrix("head", len(tokens.own), config.dim)
+        self.head = Linear(head, softcap=config.logit_softcap, precise=True)
+        if not config.tied:
+            build.weight("head.weight", self.head, "matrix", tokens, width)
 
-    def _run(self, batch: Batch, cache: KVCache, mask: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
-        """The forward pass: logits `[wanted, vocab]`, and `layers + 1` hidden states `[inspected, dim]`.
-
-        State 0 is the embedding and state i the output of block i. The last has had the final norm.
-        """
-        backend = self._storage.backend
-        x = self.tok_embeddings(batch.ids)
-        for table, positions in zip(self._positions, (batch.positions, batch.second_positions), strict=False):
-            x = table(positions, residual=x)
-        states = []
-        for block, rotation in zip(self._blocks, self._rotations(batch.positions), strict=True):
-            states.append(select(x, batch.inspected, backend=backend))
-            x = block(x, cache, batch.places, rotation, mask)
-        states.append(self._norm(select(x, batch.inspected, backend=backend)))
-        return self._head(select(x, batch.wanted, backend=backend), norm=self._norm), states
-
-    def _rotations(self, positions: Tensor) -> list[Tensor | None]:
-        """One for each layer. Layers with the same rope share theirs."""
-        rotations = [rotary(positions) for rotary in self._rotaries]
-        return [None if rotary is None else rotations[rotary] for rotary in self._rotary_of_layer]
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
 
     def forward(
-        self,
-        tokens: Tensor,
-        mask: Tensor | None = None,
-        input_pos: Tensor | None = None,
-        *,
-        padding_mask: Tensor | None = None,
-        output_hidden_states: bool = False,
-        _last_only: bool = False,
-    ) -> Tensor | tuple[Tensor, list[Tensor]]:
-        """Float32 logits `[batch, length, vocab]` for `tokens` `[batch, length]`.
+        self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The logits `[logit rows, vocab]`, and `layers + 1` hidden states `[state rows, dim]`.
 
-        `mask` is boolean `[batch, length, keys]`, True where a token may attend; the default is causal. Or
-        `padding_mask` `[batch, cached + length]`, True on real tokens, gives both the mask and the positions.
-        With `output_hidden_states`, a list of `layers + 1` tensors `[batch, length, dim]` is returned too.
+        Hidden state 0 is the embedding, and hidden state i is the output of block i. The last has had the final norm.
         """
-        batch, cache, mask = flatten_rectangle(
-            self._config,
-            self._caches,
-            tokens,
-            mask,
-            input_pos,
-            padding_mask,
-            _last_only,
-            output_hidden_states,
-        )
-        logits, states = self._run(batch, cache, mask)
-        if self._caches is not None:
-            self._caches.cursor.add_(tokens.shape[1])
-        logits = logits.unflatten(0, (len(tokens), -1))
-        return (logits, [state.unflatten(0, tokens.shape) for state in states]) if output_hidden_states else logits
+        backend, context = self.storage.backend, self._context(inputs, cache, mask)
+        x = self.embedding(inputs.ids)
+        for table, positions in zip(self.positions, (inputs.positions, inputs.second_positions), strict=False):
+            x = table(positions, residual=x)
+        hidden = []
+        for block in self.blocks:
+            hidden.append(select(x, inputs.state_rows, backend=backend))
+            x = block(x, context)
+        hidden.append(self.norm(select(x, inputs.state_rows, backend=backend)))
+        return self.head(select(x, inputs.logit_rows, backend=backend), self.norm), hidden
 
-    def setup_caches(
-        self,
-        batch_size: int,
-        dtype: torch.dtype,
-        *,
-        encoder_max_seq_len: int | None = None,
-        decoder_max_seq_len: int | None = None,
-    ) -> None:
-        """Allocate a KV cache. From then on each call continues where the last one ended."""
-        if encoder_max_seq_len is not None:
-            raise ValueError("this model has no encoder, so encoder_max_seq_len must be None")
-        capacity = self.max_seq_len if decoder_max_seq_len is None else decoder_max_seq_len
-        self._caches = CursorCache(self._config, batch_size, capacity, dtype, self._norm.weight.device)
+    def logits_of(self, hidden: Tensor, capped: bool = True) -> Tensor:
+        """The output layer alone, on `hidden` `[rows, dim]`. The result covers the whole vocabulary."""
+        logits = self.head(hidden) if capped else linear(hidden, self.head.matrix, precise=True)
+        return self._join(logits, dim=1)
 
-    def reset_caches(self) -> None:
-        if self._caches is None:
-            raise RuntimeError("there are no caches to reset: call setup_caches first")
-        self._caches.cursor.zero_()
+    def attention_weights(self, inputs: StepInputs[Tensor], cache: Sequence[Group], hidden: Tensor) -> Tensor:
+        """`[attention layers, heads, keys]` for one token that is in the cache, from its `hidden` states."""
+        context = self._context(inputs, cache, None)
+        weights = [
+            block.mixer.weights(hidden[number, None], block.mixer_norm, context)
+            for number, block in enumerate(self.blocks)
+            if isinstance(block, Block) and isinstance(block.mixer, Attention)
+        ]
+        return self._join(torch.stack(weights), dim=1)
 
-    def caches_are_enabled(self) -> bool:
-        return self._caches is not None
+    def _context(self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None) -> Context:
+        return Context(inputs, cache, [rotary(inputs.positions) for rotary in self.rotaries], mask)
 
-    caches_are_setup = caches_are_enabled
+    def _join(self, x: Tensor, dim: int) -> Tensor:
+        return Ranks.current().concatenate(x, dim) if self.shard.ranks > 1 else x
 
-    def parameters(self, recurse: bool = True) -> Iterator[Any]:
-        """The weights as the kernels read them, which are buffers. Programs look here for a model's device."""
-        return (buffer for name, buffer in self.named_buffers(recurse=recurse) if not name.startswith("_caches."))
 
-    @property
-    def decoder_max_cache_seq_len(self) -> int | None:
-        return None if self._caches is None else self._caches.capacity
-
-    @property
-    def max_seq_len(self) -> int:
-        return self._config.max_positions
+def build_decoder(config: DecoderConfig, storage: Storage, shard: Shard) -> Decoder:
+    """`Decoder(...)`, but if the model cannot be split in this way, the error lists the ways in which it can."""
+    try:
+        return Decoder(config, storage, shard)
+    except SplitError as error:
+        sizes = []
+        for ranks in range(1, 129):
+            with suppress(SplitError):
+                sizes.append(str(Decoder(config, storage, Shard(0, ranks)).shard.ranks))
+        raise ValueError(
+            f"{error} cannot be split over {shard.ranks} ranks: the sizes that work are {', '.join(sizes)}"
+        ) from None

@@ -1,20 +1,51 @@
-"""The input of a forward pass."""
+"""The inputs of a step. Their buffers, their padding and their compiled shapes all follow from this definition."""
 
-from typing import NamedTuple
+from typing import Annotated, Generic, NamedTuple, TypeVar, get_type_hints
 
-from torch import Tensor
+import torch
+
+from lockstep.kernels.ops.convolution import NONE, ZEROS
+from lockstep.kernels.ops.sample import Sampling
+
+_Values = TypeVar("_Values")
 
 
-class Batch(NamedTuple):
-    """A flat run of tokens from any number of sequences. Every tensor is int64.
+class Size(NamedTuple):
+    """How many tokens a step computes, and for how many of them it gives logits, and hidden states."""
 
-    Prefill, decoding, scoring and checking a draft differ only in what these hold. Position and cache index are
-    separate because left padding and blank filling make them differ.
+    tokens: int
+    logit_rows: int
+    state_rows: int
+
+
+class Field(NamedTuple):
+    rows: str  # The field of `Size` that counts this input's rows.
+    filler: tuple[float, ...]  # A row that changes nothing. An input with one value in a row is a vector.
+    dtype: torch.dtype = torch.int64
+
+    def shape(self, size: Size) -> tuple[int, ...]:
+        rows = getattr(size, self.rows)
+        return (rows,) if len(self.filler) == 1 else (rows, len(self.filler))
+
+
+class StepInputs(NamedTuple, Generic[_Values]):
+    """A flat run of tokens from any number of sequences. The host collects flat lists, and the step takes tensors.
+
+    Prefill, decoding, scoring and checking a draft differ only in what these hold. A token's position and its index
+    in the cache are separate, because left padding and blank filling make them differ.
     """
 
-    ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    second_positions: Tensor  # [tokens], for a model with two position tables
-    places: Tensor  # [tokens, 3]: cache slot, cache index, and the index that the token sees up to
-    wanted: Tensor  # The tokens whose logits are wanted.
-    inspected: Tensor  # The tokens whose hidden states are wanted.
+    ids: Annotated[_Values, Field("tokens", (0,))]
+    positions: Annotated[_Values, Field("tokens", (0,))]
+    second_positions: Annotated[_Values, Field("tokens", (0,))]  # Only a model with two position tables reads them.
+    places: Annotated[_Values, Field("tokens", (-1, 0, 0))]  # See `kernels.ops.attention`.
+    handovers: Annotated[_Values, Field("tokens", (ZEROS, NONE))]  # See `kernels.ops.convolution`.
+    logit_rows: Annotated[_Values, Field("logit_rows", (0,))]  # The tokens that get logits, and a token sampled.
+    state_rows: Annotated[_Values, Field("state_rows", (0,))]  # The tokens whose hidden states are returned.
+    settings: Annotated[_Values, Field("logit_rows", Sampling().settings, torch.float32)]  # See `kernels.ops.sample`.
+    counters: Annotated[_Values, Field("logit_rows", Sampling().counters(0))]
+
+
+FIELDS: StepInputs[Field] = StepInputs._make(
+    hint.__metadata__[0] for hint in get_type_hints(StepInputs, include_extras=True).values()
+)

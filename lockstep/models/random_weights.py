@@ -1,8 +1,6 @@
 """A checkpoint of random weights that takes no disk, so that any shape can be timed without a download."""
 
-import os
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,24 +8,22 @@ from torch import Tensor
 
 from lockstep.kernels.formats.matrix import Matrix
 from lockstep.kernels.formats.quantized import BITS
-from lockstep.models.checkpoint.folder import Checkpoint
-from lockstep.models.checkpoint.weight_files import Entry
-from lockstep.models.config import Architecture, Source
-from lockstep.models.decoder import TransformerDecoder
+from lockstep.models.checkpoint.source import Checkpoint, Entry
+from lockstep.models.config import Architecture, StoredTensor
+from lockstep.models.decoder import Decoder
 from lockstep.models.families import read_architecture
-from lockstep.models.layers import Storage
+from lockstep.models.layers.builder import Storage
 from lockstep.models.loading import FORMAT_VERSION, VERSION_KEY, WEIGHTS_KEY, choose_storage
-from lockstep.models.parts import find_parts
-from lockstep.models.weights import CODES, SCALES
+from lockstep.models.transfers import CODES, SCALES
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def stored_shapes(architecture: Architecture) -> dict[Source, tuple[int, ...]]:
+def stored_shapes(architecture: Architecture) -> dict[StoredTensor, tuple[int, ...]]:
     """The shape that a checkpoint gives each of its tensors."""
-    parts = find_parts(TransformerDecoder(architecture.config, Storage("reference", "fp32", "fp32", "fp32")))
+    parts = Decoder(architecture.config, Storage()).parts
     shapes = {}
-    for source in architecture.sources:
+    for source in architecture.tensors:
         stacked = [parts[name].shape for name in source.parts]
         shape = (sum(each[0] for each in stacked), *stacked[0][1:])
         shapes[source] = shape[::-1] if source.transposed else shape
@@ -43,48 +39,39 @@ class RandomCheckpoint(Checkpoint):
     """
 
     def __init__(self, config: dict[str, Any], device: torch.device, weights: str = "exact") -> None:
-        self.name, self.folder, self.config, self.metadata = "random weights", Path(os.devnull), config, {}
+        self.name, self.config, self.metadata = "random weights", config, {}
         architecture = read_architecture(config)
         dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16)
-        self._entries: dict[str, Entry] = {}
+        self.entries: dict[str, Entry] = {}
         self._spreads: dict[str, tuple[float, float]] = {}  # Each tensor's mean and standard deviation.
         for source, shape in stored_shapes(architecture).items():
             name = source.names[0]
-            self._entries[name] = Entry(shape, dtype)
+            self.entries[name] = Entry(shape, dtype)
             if len(shape) == 2:  # A product then keeps the size of its input.
                 self._spreads[name] = 0, shape[0 if source.transposed else 1] ** -0.5
             else:
                 self._spreads[name] = (1 - source.offset if name.endswith("weight") else 0), 0.1
         if weights in BITS:
             self._pass_for_quantized(architecture, weights, device)
-        *starts, size = accumulate((sum(entry.shape) for entry in self._entries.values()), initial=0)
-        self._starts = dict(zip(self._entries, starts, strict=True))
+        *starts, size = accumulate((sum(entry.shape) for entry in self.entries.values()), initial=0)
+        self._starts = dict(zip(self.entries, starts, strict=True))
         self._numbers = torch.randn(size, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
 
     def _pass_for_quantized(self, architecture: Architecture, weights: str, device: torch.device) -> None:
         storage = choose_storage(self, architecture, weights, "reference", device)
-        parts = find_parts(TransformerDecoder(architecture.config, storage))
+        parts = Decoder(architecture.config, storage).parts
         self.metadata = {VERSION_KEY: str(FORMAT_VERSION), WEIGHTS_KEY: weights}
-        for source in architecture.sources:
+        for source in architecture.tensors:
             name, matrix = source.names[0], parts[source.parts[0]].target
             if isinstance(matrix, Matrix) and matrix.scales is not None:
-                rows = self._entries.pop(name).shape[1 if source.transposed else 0]
-                self._entries[name + CODES] = Entry((rows, matrix.data.shape[1]), torch.uint8)
-                self._entries[name + SCALES] = Entry((rows, matrix.scales.shape[1]), torch.float16)
+                rows = self.entries.pop(name).shape[1 if source.transposed else 0]
+                self.entries[name + CODES] = Entry((rows, matrix.data.shape[1]), torch.uint8)
+                self.entries[name + SCALES] = Entry((rows, matrix.scales.shape[1]), torch.float16)
                 self._spreads[name + CODES] = 128, 32
                 self._spreads[name + SCALES] = 0, matrix.columns**-0.5 * 8 / 2 ** BITS[matrix.format]
 
-    def __contains__(self, tensor_name: str) -> bool:
-        return tensor_name in self._entries
-
-    def shape(self, tensor_name: str) -> tuple[int, ...]:
-        return self._entries[tensor_name].shape
-
-    def dtype(self, tensor_name: str) -> torch.dtype:
-        return self._entries[tensor_name].dtype
-
-    def read(self, tensor_name: str, index: tuple[slice, ...] = ()) -> Tensor:
-        (shape, dtype), (mean, deviation) = self._entries[tensor_name], self._spreads[tensor_name]
+    def _read(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor:
+        (shape, dtype), (mean, deviation) = self.entries[tensor_name], self._spreads[tensor_name]
         numbers = self._numbers.as_strided(shape, [1] * len(shape), self._starts[tensor_name])[index]
         values = numbers * deviation + mean
         return (values.clamp_(0, 255) if dtype == torch.uint8 else values).to(dtype)

@@ -17,12 +17,11 @@ from torch import Tensor
 from lockstep.kernels.formats.matrix import Matrix
 from lockstep.kernels.formats.quantized import BITS
 from lockstep.kernels.formats.rounding import quantize
-from lockstep.models.checkpoint.folder import Checkpoint
-from lockstep.models.config import Source
-from lockstep.models.decoder import TransformerDecoder
+from lockstep.models.checkpoint.folder import open_folder
+from lockstep.models.config import StoredTensor
+from lockstep.models.decoder import Decoder
 from lockstep.models.loading import FORMAT_VERSION, VERSION_KEY, WEIGHTS_KEY, architecture_of, choose_storage
-from lockstep.models.parts import find_parts
-from lockstep.models.weights import CODES, SCALES, Transfer
+from lockstep.models.transfers import CODES, SCALES, Transfer
 from lockstep.support.checks import check_choice
 from lockstep.support.cores import set_torch_threads, usable_cores
 from lockstep.support.progress import track
@@ -39,7 +38,7 @@ def save_quantized(
 ) -> None:
     """Write a folder that `Engine.load` opens with the same bits as `Engine.load(model, weights=weights)`."""
     check_choice("weights", weights, tuple(BITS))
-    checkpoint, target = Checkpoint.open(model), Path(output).expanduser().resolve()
+    checkpoint, target = open_folder(model), Path(output).expanduser().resolve()
     if VERSION_KEY in checkpoint.metadata:
         raise ValueError(f"{checkpoint.name} is already quantised")
     if checkpoint.folder.resolve().is_relative_to(target):
@@ -51,10 +50,10 @@ def save_quantized(
             raise ValueError(f"{output} is not a model's folder, so it is not overwritten")
     architecture = architecture_of(checkpoint)
     storage = choose_storage(checkpoint, architecture, weights, "reference", torch.device("meta"))
-    parts = find_parts(TransformerDecoder(architecture.config, storage))
-    names = {source: Transfer(checkpoint, source, parts).name for source in architecture.sources}
+    parts = Decoder(architecture.config, storage).parts
+    names = {source: Transfer(checkpoint, source, parts).name for source in architecture.tensors}
 
-    def convert(source: Source) -> dict[str, Tensor]:
+    def convert(source: StoredTensor) -> dict[str, Tensor]:
         name, matrix = names[source], parts[source.parts[0]].target
         values = checkpoint.read(name)
         if not isinstance(matrix, Matrix) or matrix.format not in BITS:

@@ -2,8 +2,11 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import field, fields
 from typing import Any
+
+from lockstep.support.errors import blaming
 
 
 def integer(name: str, value: Any, least: int = 0, most: float = math.inf) -> int:
@@ -67,3 +70,36 @@ def _between(least: float, most: float) -> str:
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+# A dataclass of settings defines each of them once, with `setting`. Its checks, and the command line's flags, follow.
+
+Check = Callable[[str, Any], Any]
+
+
+def setting(
+    default: Any, check: Check | None = None, help: str | None = None, group: str | None = None, hash: bool = True
+) -> Any:
+    """A field. `check(name, value)` gives the value to keep. With `help`, it is also a flag, listed under `group`."""
+    return field(default=default, hash=hash, metadata={"check": check, "help": help, "group": group})
+
+
+def check_settings(settings: Any) -> None:
+    for each in fields(settings):
+        value = getattr(settings, each.name)
+        if value is not each.default and (check := each.metadata.get("check")):
+            with blaming(each.name):
+                object.__setattr__(settings, each.name, check(each.name, value))
+
+
+def optional(check: Check, default: object = None) -> Check:
+    """A check that also takes None, and keeps `default` in its place."""
+    return lambda name, value: default if value is None else check(name, value)
+
+
+def one_of(choices: tuple[str, ...]) -> Check:
+    def check(name: str, value: Any) -> str:
+        check_choice(name, value, choices)
+        return value
+
+    return check

@@ -1,7 +1,6 @@
 """Gives a module's buffers their memory."""
 
 import ctypes
-import math
 import mmap
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.support.errors import OutOfMemoryError
-from lockstep.support.sizes import round_up
+from lockstep.support.sizes import gigabytes, round_up
 
 _CACHE_LINE = 64
 
@@ -21,16 +20,11 @@ def allocate_weights(module: nn.Module, device: torch.device) -> None:
 
     On a CPU they share one mapping of huge pages, from which decoding reads about a quarter faster.
     """
-    buffers = [
-        (owner, name, buffer)
-        for owner in module.modules()
-        for name, buffer in owner.named_buffers(recurse=False)
-        if buffer.is_meta
-    ]
+    buffers = _meta_buffers(module)
     size = sum(round_up(buffer.nbytes, _CACHE_LINE) for *_, buffer in buffers)
-    if size > (free := _free_memory(device)):
+    if size > (free := free_memory(device)):
         raise OutOfMemoryError(
-            f"the weights need {_gigabytes(size)} but {device} has {_gigabytes(free)} free: "
+            f"the weights need {gigabytes(size)} but {device} has {gigabytes(free)} free: "
             "try int8 or int4 weights, or tensor parallelism"
         )
     arena, offset = _map(size, "MADV_HUGEPAGE") if device.type == "cpu" else None, 0
@@ -40,17 +34,18 @@ def allocate_weights(module: nn.Module, device: torch.device) -> None:
         offset += round_up(buffer.nbytes, _CACHE_LINE)
 
 
-def allocate_cache(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Zeros. On a CPU they take memory only where they are written, in small pages."""
-    size = math.prod(shape) * dtype.itemsize
+def allocate_cache(module: nn.Module, device: torch.device) -> None:
+    """Replace the meta buffers of `module` with zeros. On a CPU they take memory only where they are written."""
+    buffers = _meta_buffers(module)
     try:
-        if device.type == "cpu":
-            return _view(_map(size, "MADV_NOHUGEPAGE"), 0, torch.empty(shape, dtype=dtype, device="meta"))
-        return torch.zeros(shape, dtype=dtype, device=device)
+        for owner, name, buffer in buffers:
+            if device.type == "cpu":
+                setattr(owner, name, _view(_map(buffer.nbytes, "MADV_NOHUGEPAGE"), 0, buffer))
+            else:
+                setattr(owner, name, torch.zeros_like(buffer, device=device))
     except (OSError, OverflowError, torch.OutOfMemoryError) as error:
-        raise OutOfMemoryError(
-            f"a KV cache of {_gigabytes(2 * size)} does not fit on {device}: lower max_batch or max_seq_len"
-        ) from error
+        size = sum(buffer.nbytes for *_, buffer in buffers)
+        raise OutOfMemoryError(f"a KV cache of {gigabytes(size)} does not fit on {device}") from error
 
 
 def release_buffers(module: nn.Module) -> None:
@@ -71,6 +66,15 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _meta_buffers(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    return [
+        (owner, name, buffer)
+        for owner in module.modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+        if buffer.is_meta
+    ]
+
+
 def _map(size: int, advice: str) -> mmap.mmap:
     mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):  # Only Linux takes this advice, and not every build of it.
@@ -82,7 +86,7 @@ def _view(mapping: mmap.mmap, offset: int, like: Tensor) -> Tensor:
     return torch.frombuffer(mapping, dtype=like.dtype, count=like.numel(), offset=offset).view(like.shape).detach()
 
 
-def _free_memory(device: torch.device) -> int:
+def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         # The driver counts what PyTorch keeps for reuse, such as a closed engine's weights, as taken.
         kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -90,9 +94,5 @@ def _free_memory(device: torch.device) -> int:
     free = psutil.virtual_memory().available
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()))
+            free = min(free, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
     return free
-
-
-def _gigabytes(size: int) -> str:
-    return f"{size / 1e9:.3g} GB"

@@ -7,3 +7,7 @@ def divide_up(size: int, divisor: int) -> int:
 
 def round_up(size: int, multiple: int) -> int:
     return divide_up(size, multiple) * multiple
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.3g} GB"

@@ -1,8 +1,10 @@
 """Turning tokens into text as they arrive."""
 
 import codecs
+import copy
 from collections.abc import Sequence
 from itertools import islice
+from typing import Self
 
 from lockstep.text.tokenizer import Tokenizer
 
@@ -32,6 +34,11 @@ class Detokenizer:
         data = self._tokenizer.token_bytes(token_id, self._first)
         self._first = False
         return self._release(self._utf8.decode(data))
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._utf8 = copy.copy(self._utf8)
+        return other
 
     def finish(self) -> str:
         """U+FFFD if the tokens ended inside a character, and otherwise nothing."""

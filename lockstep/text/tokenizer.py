@@ -1,16 +1,16 @@
 """Text to token ids and back, the same way for every vocabulary format."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from lockstep.models.checkpoint.folder import Checkpoint
 from lockstep.text.chat import ChatTemplate, find_template
 from lockstep.text.vocabularies import choose_vocabulary_files, load_vocabulary
 from lockstep.text.vocabularies.base import TokenizerSettings, Vocabulary
 
 
 class Tokenizer:
-    """A checkpoint's vocabulary and chat template. Threads can share it."""
+    """A checkpoint's vocabulary and chat template. It is `engine.tokenizer`, and threads can share it."""
 
     def __init__(self, vocabulary: Vocabulary, template: str | None) -> None:
         self._vocabulary = vocabulary
@@ -28,11 +28,18 @@ class Tokenizer:
         """Encode text that follows other tokens: no special token and no space is put before it."""
         return self._vocabulary.encode(_checked(text), first=False)
 
+    def apply_chat_template(self, messages: Sequence[Mapping[str, Any]], tokenize: bool = True) -> str | list[int]:
+        """A conversation up to the start of the reply, as ids or as text. The name is that of transformers."""
+        return self.encode_chat(messages) if tokenize else self.render_chat(messages)
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """Encode a conversation up to the start of the reply. The template writes all the special tokens."""
+        return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
         if not self._template:
             raise ValueError("this model has no chat template: pass the prompt as text instead of messages")
-        return self.encode(self._template.render(messages), add_special_tokens=False)
+        return self._template.render(messages)
 
     def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """Encode the joined text, and split it where it stops agreeing with the context's own encoding.
@@ -63,14 +70,32 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return self._vocabulary.token_id(token)
 
-    def role_id(self, role: str) -> int | None:
-        """The id of the tokenizer's "bos_token", "eos_token" or the like."""
-        token = self._vocabulary.roles.get(role)
-        return None if token is None else self.token_id(token)
+    @property
+    def bos_token_id(self) -> int | None:
+        return self._role_id("bos_token")
+
+    @property
+    def eos_token_id(self) -> int | None:
+        """A model may have other end tokens too. `stats()["eos_token_ids"]` has them all."""
+        return self._role_id("eos_token")
+
+    @property
+    def special_tokens_map(self) -> dict[str, str]:
+        """The token of each role that has one, such as "bos_token" or "pad_token"."""
+        return dict(self._vocabulary.roles)
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return sorted(self._vocabulary.special)
 
     def is_text(self, token_id: int) -> bool:
         """Whether a token is in the vocabulary and not special."""
         return self._exists(token_id) and token_id not in self._vocabulary.special
+
+    def _role_id(self, role: str) -> int | None:
+        """The id of the tokenizer's "bos_token", "eos_token" or the like."""
+        token = self._vocabulary.roles.get(role)
+        return None if token is None else self.token_id(token)
 
     def _exists(self, token_id: int) -> bool:
         return 0 <= token_id < self.vocab_size
@@ -91,12 +116,11 @@ def _checked(text: str) -> str:
     return text
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
-    """The checkpoint's tokenizer, if it has one."""
-    folder = checkpoint.folder
+def load_tokenizer(folder: Path, model_type: str | None) -> Tokenizer | None:
+    """The tokenizer in a checkpoint's folder, if it has one."""
     files = choose_vocabulary_files(lambda name: (folder / name).exists())
     if not files:
         return None
-    settings = TokenizerSettings.read(folder, checkpoint.config.get("model_type"))
+    settings = TokenizerSettings.read(folder, model_type)
     vocabulary = load_vocabulary([folder / name for name in files], settings)
     return Tokenizer(vocabulary, find_template(folder, settings.options))

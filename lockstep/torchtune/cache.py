@@ -1,35 +1,36 @@
-"""Turns torchtune's `[batch, length]` calls into the flat run of tokens that the decoder takes."""
+"""torchtune's cache: every row of the batch has a fixed run of pages, and all rows advance together."""
+
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.kernels.formats.matrix import DENSE_FORMATS
 from lockstep.kernels.library import declare, library
-from lockstep.models.cache import KVCache
-from lockstep.models.config import DecoderConfig
-from lockstep.models.inputs import Batch
-from lockstep.torchtune.masks import get_position_ids_from_padding_mask, last_rows_of_causal_mask
+from lockstep.kernels.ops.attention import PAGE
+from lockstep.models.decoder import Decoder
+from lockstep.models.state import CacheSize, CacheTensors, Group, PagedState
+from lockstep.support.memory import allocate_cache
+from lockstep.support.sizes import divide_up
 
 
-class CursorCache(nn.Module):
-    """A cache whose rows all advance together. It is written at its cursor, whatever the positions are."""
+class ContiguousCache(nn.Module):
+    """It is written at its cursor, whatever the positions are. Row i keeps recurrent state in snapshot i."""
 
-    keys: Tensor
-    values: Tensor
     cursor: Tensor
 
-    def __init__(
-        self, config: DecoderConfig, rows: int, capacity: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, decoder: Decoder, rows: int, capacity: int, dtype: torch.dtype) -> None:
         super().__init__()
         if rows < 1 or capacity < 1:
             raise ValueError(f"batch_size and decoder_max_seq_len must be positive, not {rows} and {capacity}")
         if dtype not in DENSE_FORMATS.values():
             raise TypeError(f"a cache's dtype must be float32, bfloat16 or float16, not {dtype}")
-        self.rows, self.capacity = rows, capacity
-        keys, values = KVCache.allocate(config, rows, capacity, dtype, device)
-        self.register_buffer("keys", keys, persistent=False)
-        self.register_buffer("values", values, persistent=False)
+        self.rows, self.capacity, device = rows, capacity, decoder.device
+        self.tensors = CacheTensors(decoder.states, _size(decoder, rows, capacity), dtype)
+        allocate_cache(self.tensors, device)
+        for state, (*_, tables) in zip(decoder.states, self.tensors.groups(), strict=True):
+            if isinstance(state, PagedState):
+                tables.copy_(_pages_in_order(tables))
         self.register_buffer("cursor", torch.zeros(1, dtype=torch.int64, device=device), persistent=False)
 
     def next_indices(self, length: int, covered: int | None, width: int | None) -> Tensor:
@@ -42,73 +43,27 @@ class CursorCache(nn.Module):
         return start + torch.arange(length, device=start.device)
 
 
-def flatten_rectangle(
-    config: DecoderConfig,
-    caches: CursorCache | None,
-    tokens: Tensor,
-    mask: Tensor | None,
-    input_pos: Tensor | None,
-    padding_mask: Tensor | None,
-    last_only: bool,
-    inspect: bool,
-) -> tuple[Batch, KVCache, Tensor | None]:
-    """The arguments of the forward pass."""
-    if tokens.ndim != 2 or tokens.numel() == 0 or tokens.is_floating_point():
-        raise ValueError(f"tokens must be integers of shape [batch, length], not {tokens.dtype} {list(tokens.shape)}")
-    (rows, length), device = tokens.shape, tokens.device
-    covered = None if padding_mask is None else padding_mask.shape[-1]
-    mask = None if mask is None else _flatten_mask(mask, rows, length)
-    width = None if mask is None else mask.shape[1]
-    if caches is None:
-        shape = KVCache.shape(config, rows, length)
-        cache = KVCache(*(torch.empty(shape, dtype=torch.float32, device=device) for _ in range(2)))
-        indices = torch.arange(length, device=device)
-    elif rows > caches.rows:
-        raise ValueError(f"a batch of {rows} does not fit caches set up for {caches.rows}")
-    else:
-        cache, indices = KVCache(caches.keys, caches.values), caches.next_indices(length, covered, width)
-
-    if padding_mask is not None:
-        if mask is not None:
-            raise ValueError("give mask or padding_mask, not both")
-        if padding_mask.ndim != 2 or len(padding_mask) != rows or (caches is None and covered != length):
-            raise ValueError(f"padding_mask {list(padding_mask.shape)} does not match tokens {list(tokens.shape)}")
-        tokens = tokens.masked_fill(~padding_mask[:, -length:].bool(), 0)
-        mask = last_rows_of_causal_mask(padding_mask, length).flatten(0, 1)
-        if input_pos is None:
-            input_pos = get_position_ids_from_padding_mask(padding_mask)[:, -length:]
-    positions = _spread(indices if input_pos is None else input_pos, rows, length)
-    # A mask decides alone what is visible, which lets it be bidirectional.
-    ends = indices + 1 if mask is None else indices[-1:] + 1
-    slots = torch.arange(rows, device=device)[:, None]
-    places = torch.stack(torch.broadcast_tensors(slots, indices, ends), dim=2).flatten(0, 1)
-    everything = torch.arange(rows * length, device=device)
-    wanted = slots[:, 0] * length + (length - 1) if last_only else everything
-    batch = Batch(
-        tokens.flatten().long(), positions, torch.zeros_like(positions), places, wanted,
-        everything if inspect else everything[:0],
-    )  # fmt: skip
-    return batch, cache, mask
+def passing_cache(decoder: Decoder, rows: int, length: int, device: torch.device) -> list[Group]:
+    """What a call uses in place of a cache, if none is set up."""
+    size, groups = _size(decoder, rows, length), []
+    for state, layers in decoder.states.items():
+        group = state.tensors(layers, size, torch.float32, partial(torch.empty, device=device))
+        groups.append((*group[:-1], _pages_in_order(group[-1])) if isinstance(state, PagedState) else group)
+    return groups
 
 
-def _spread(input_pos: Tensor, rows: int, length: int) -> Tensor:
-    """One position per token. A flat tensor runs along the length, or along the batch if the length is 1."""
-    grid = input_pos if input_pos.ndim == 2 else input_pos.reshape((-1, 1) if length == 1 else (1, -1))
-    if input_pos.ndim > 2 or grid.shape[1] != length or grid.shape[0] not in (1, rows):
-        raise ValueError(f"input_pos {list(input_pos.shape)} does not match tokens {[rows, length]}")
-    return grid.expand(rows, length).flatten().long()
+def _size(decoder: Decoder, rows: int, capacity: int) -> CacheSize:
+    width = divide_up(capacity, PAGE)
+    return CacheSize(
+        {state: rows * width for state in decoder.states if isinstance(state, PagedState)}, rows, rows, width
+    )
 
 
-def _flatten_mask(mask: Tensor, rows: int, length: int) -> Tensor:
-    if mask.dtype != torch.bool:
-        raise TypeError(f"mask must be boolean, not {mask.dtype}")
-    fits_batch = mask.ndim == 2 or (mask.ndim == 3 and len(mask) in (1, rows))
-    if not fits_batch or mask.shape[-2] != length or mask.shape[-1] < length:
-        raise ValueError(f"mask {list(mask.shape)} does not match tokens {[rows, length]}")
-    return mask.expand(rows, length, -1).flatten(0, 1)
+def _pages_in_order(tables: Tensor) -> Tensor:
+    return torch.arange(tables.numel(), dtype=tables.dtype, device=tables.device).view(tables.shape)
 
 
-# An op, so that a compiled step raises the same errors as an eager one.
+# This is an op, so that a compiled step raises the same errors as an eager one.
 @declare("checked_cursor(Tensor cursor, SymInt length, SymInt capacity, SymInt? covered, SymInt? width) -> Tensor")
 def _cursor_shape(cursor: Tensor, *_: object) -> Tensor:
     return torch.empty_like(cursor)

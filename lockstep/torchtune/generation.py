@@ -9,9 +9,9 @@ from torch.nn import functional
 from lockstep.kernels.cpu.build import is_loaded
 from lockstep.kernels.library import Backend
 from lockstep.kernels.ops.sample import sample as fused_sample
-from lockstep.models.cache import overflow_advice
-from lockstep.models.decoder import TransformerDecoder
+from lockstep.models.state import overflow_advice
 from lockstep.support.checks import integer, token_ids
+from lockstep.torchtune.decoder import TransformerDecoder
 from lockstep.torchtune.masks import get_causal_mask_from_padding_mask, get_position_ids_from_padding_mask
 
 NextToken = Callable[..., tuple[Tensor, Tensor]]
@@ -48,7 +48,7 @@ def generate_next_token(
         logits = model(x, mask=mask, input_pos=input_pos)[:, -1:]
         return sample(logits[:, 0], temperature=temperature, top_k=top_k, q=q), logits
     logits = model(x, mask=mask, input_pos=input_pos, _last_only=True)
-    return _sample(logits[:, 0], temperature, top_k, q, model._storage.backend, _cache_dtype(model)), logits
+    return _sample(logits[:, 0], temperature, top_k, q, model._decoder.storage.backend, _cache_dtype(model)), logits
 
 
 def update_stop_tokens_tracker(tokens: Tensor, stop_tokens: Tensor, stop_token_reached: Tensor) -> Tensor:
@@ -154,7 +154,7 @@ def _real_tokens(prompt: Tensor, pad_id: int, padding_mask: Tensor | None) -> Te
 
 def _cache_dtype(model: TransformerDecoder) -> torch.dtype | None:
     caches = model._caches if isinstance(model, TransformerDecoder) else None
-    return None if caches is None else caches.keys.dtype
+    return None if caches is None else caches.tensors.dtype
 
 
 def _own(view: Tensor) -> Tensor:

@@ -25,19 +25,21 @@ from torch._subclasses import FakeTensorMode
 from bench.gpu_check.shapes import SHAPES
 from lockstep import generate_next_token
 from lockstep.engine.runner.export import export
-from lockstep.engine.runner.graph import Step
-from lockstep.engine.runner.inputs import Buffers, Size
 from lockstep.engine.runner.package import Recipe
+from lockstep.engine.runner.passes import Buffers
+from lockstep.engine.runner.step import Step
 from lockstep.engine.runner.traced import compile_step
-from lockstep.models.cache import KVCache
-from lockstep.models.decoder import TransformerDecoder
+from lockstep.models.decoder import Decoder
 from lockstep.models.families import read_architecture
-from lockstep.models.layers import Storage
+from lockstep.models.inputs import Size
+from lockstep.models.layers.builder import Storage
+from lockstep.models.state import CacheSize, CacheTensors
+from lockstep.torchtune.decoder import TransformerDecoder
 from tests.kernels.triton_step import Written
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 CONFIG = read_architecture(SHAPES["8B"] | {"num_hidden_layers": 1}).config
-CACHE_SHAPE = KVCache.shape(CONFIG, 32, 512)
+CACHE_SHAPE = (1, 8, 1024, 16, 128)
 H100 = SimpleNamespace(
     name="H100", gcnArchName="H100", major=9, minor=0, multi_processor_count=132, warp_size=32, total_memory=80 << 30,
     regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048, max_threads_per_block=1024,
@@ -129,19 +131,22 @@ def describe(code):
 
 
 def storage(weights):
-    return Storage("triton", weights, "int8" if weights == "int4" else weights, "fp32")
+    return Storage("triton", weights, (("embedding", "int8"), ("head", "int8")) if weights == "int4" else ())
 
 
 def trace_step(weights, mode):
-    cache = torch.empty(CACHE_SHAPE, dtype=torch.bfloat16, device="meta")
-    step = Step(TransformerDecoder(CONFIG, storage(weights)), KVCache(cache, cache.clone()))
+    model = Decoder(CONFIG, storage(weights))
+    step = Step(
+        model, CacheTensors(model.states, CacheSize(dict.fromkeys(model.states, 1024), 0, 32, 32), torch.bfloat16)
+    )
+    assert step.cache.groups()[0][0].shape == CACHE_SHAPE
     inputs = on_a_fake_gpu(step, Buffers(Size(7, 5, 3), CPU).tensors)
     code = first_graph(lambda: compile_step(step, mode, lambda: None)(*inputs))
     return describe(code) | {"compiled": compile_kernels(code)}
 
 
 def trace_torchtune_step():
-    model = TransformerDecoder(CONFIG, storage("bf16"))
+    model = TransformerDecoder(Decoder(CONFIG, storage("bf16")))
     model.setup_caches(32, torch.bfloat16, decoder_max_seq_len=512)
     ids = torch.zeros(32, 1, dtype=torch.int64)
     positions, tokens, mask = on_a_fake_gpu(model, [ids, ids, torch.zeros(32, 1, 512, dtype=torch.bool)])

@@ -109,3 +109,17 @@ def assert_idle(engine):
     engine.reset_prefix_cache()  # Returns once the engine has dealt with every earlier cancellation.
     stats = engine.stats()
     assert (stats["running"], stats["queued"], stats["free_slots"]) == (0, 0, stats["max_batch"])
+    assert stats["kv_cache_used_bytes"] == stats["kv_cache_prefix_bytes"] == 0
+
+
+def watch_passes(engine):
+    """A list that gets the `Size` of each pass that the model runs from now on."""
+    batcher, sizes = next(iter(engine._worker.scheduler.batchers.values())), []
+    run = batcher.run
+    batcher.run = lambda work: sizes.append(work.size) or run(work)
+    return sizes
+
+
+def cache_state(engine):
+    """The tensors that hold keys, values and recurrent state."""
+    return [tensor for tensor in engine._runtime.cache.tensors.buffers() if tensor.is_floating_point()]

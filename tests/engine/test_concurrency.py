@@ -63,7 +63,7 @@ def test_a_long_prefill_yields_after_every_chunk(load):
     with gate:
         joining = engine.stream(random_ids(100), greedy(1))
     assert (joined(running).finish_reason, joined(joining).finish_reason) == ("length", "length")
-    assert seen == [1, 1, 11, 21, 31, 41]
+    assert seen == [1, 11, 21, 31, 41, 51]
 
 
 @pytest.mark.parametrize("how", ["cancel", "cancel from a thread", "with", "drop"])
@@ -147,7 +147,7 @@ def test_a_failing_request_leaves_its_batch_mates_alone(engine, fields, error):
 def test_nan_logits_fail_only_their_request(engine, model):
     embedding = model.get_input_embeddings().weight.clone()
     expected = engine.generate(PROMPT, greedy(seed=0))
-    engine._started.parts["embedding.weight"].target.write(
+    engine._runtime.model.parts["embedding.weight"].target.write(
         range(320), embedding.index_fill(0, torch.tensor(7), torch.nan)
     )
     failed, mate = engine.generate_batch([[1, 7, 2], PROMPT], greedy(seed=0))

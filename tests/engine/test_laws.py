@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import pytest
 
 from lockstep import Engine, SamplingParams
-from tests.engine.support import GPT2, QUIET, SMOL, assert_idle, greedy, joined, random_ids, seeded
+from tests.engine.support import GPT2, QUIET, SMOL, assert_idle, cache_state, greedy, joined, random_ids, seeded
 
 LONG = {"llama": {"max_position_embeddings": 512}, "gpt2": {"n_positions": 512}}
 LONG["gemma2"] = LONG["llama"] | {"sliding_window": 37}
+LONG["lfm2"], LONG["mistral"] = LONG["llama"], LONG["gemma2"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Workload:
     weights: str
     prompts: list
     params: list
-    alone: list  # Each from an engine of one slot that reuses nothing.
+    alone: list  # Each from an engine of one sequence that reuses nothing.
 
 
 def random_params(rng):
@@ -44,7 +45,16 @@ def random_params(rng):
 
 @pytest.fixture(
     scope="module",
-    params=[("llama", "exact"), ("llama", "int8"), ("llama", "int4"), ("gpt2", "exact"), ("gemma2", "bf16")],
+    params=[
+        ("llama", "exact"),
+        ("llama", "int8"),
+        ("llama", "int4"),
+        ("gpt2", "exact"),
+        ("gemma2", "bf16"),
+        ("mistral", "exact"),
+        ("lfm2", "exact"),
+        ("lfm2", "int4"),
+    ],
     ids="-".join,
 )
 def work(request, tiny):
@@ -56,7 +66,7 @@ def work(request, tiny):
     rng.shuffle(prompts)
     params = [random_params(rng) for _ in prompts]
     # A request that repeats itself, so that n-gram drafts are accepted.
-    prompts, params = [*prompts, stem[:9]], [*params, seeded(40, logit_bias={5: 30, 6: 28})]
+    prompts, params = [*prompts, stem[:9]], [*params, seeded(40, logit_bias={5: 30, 6: 29})]
     with Engine.load(folder, weights=weights, max_batch=1, enable_prefix_caching=False, **QUIET) as engine:
         return Workload(folder, weights, prompts, params, list(map(engine.generate, prompts, params)))
 
@@ -117,9 +127,30 @@ def test_with_a_draft_equals_without(load, tiny, work, draft):
     assert stats["drafted"] > stats["accepted"] >= (0 if draft == "a stranger" else 10)
 
 
+@pytest.mark.parametrize("draft", [None, "ngram", "itself"])
+@pytest.mark.parametrize("enable_prefix_caching", [True, False])
+def test_preempted_equals_alone(load, work, enable_prefix_caching, draft):
+    """The pool is a quarter of what the requests would take together."""
+    options = {
+        "weights": work.weights,
+        "max_batch": 13,
+        "prefill_chunk": 40,
+        "enable_prefix_caching": enable_prefix_caching,
+    }
+    options["draft"] = work.folder if draft == "itself" else draft
+    params = [replace(own, max_tokens=90, ignore_eos=True, stop=(), stop_token_ids=()) for own in work.params]
+    tokens = sum(len(prompt) + 90 for prompt in work.prompts)
+    whole = load(work.folder, **options | {"max_batch": 1, "max_seq_len": 512}).stats()["kv_cache_memory_bytes"]
+    engine = load(work.folder, kv_cache_memory_bytes=whole * tokens // 512 // 4, **options)
+    alone = load(work.folder, weights=work.weights, max_batch=1, enable_prefix_caching=False)
+    assert engine.generate_batch(work.prompts, params) == alone.generate_batch(work.prompts, params)
+    assert engine.stats()["preempted"]
+    assert_idle(engine)
+
+
 def test_a_cache_full_of_nan_changes_nothing(load, work):
     engine = load(work.folder, weights=work.weights)
-    for tensor in engine._worker.scheduler.lane.cache:
+    for tensor in cache_state(engine):
         tensor.fill_(float("nan"))
     assert engine.generate_batch(work.prompts, work.params) == work.alone
 

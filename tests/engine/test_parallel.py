@@ -12,10 +12,11 @@ import torch
 from torch.nn import functional
 
 from lockstep import save_quantized, vocab_parallel_cross_entropy
-from lockstep.models.checkpoint.folder import Checkpoint
-from lockstep.models.layers import Storage
+from lockstep.models.checkpoint.folder import open_folder
+from lockstep.models.decoder import build_decoder
+from lockstep.models.layers.builder import Storage
 from lockstep.models.loading import architecture_of
-from lockstep.models.sharding.shard import Shard, shard_config
+from lockstep.models.sharding.shard import Shard
 from lockstep.support.cores import usable_cores
 from tests.engine import parallel_programs as programs
 from tests.engine.parallel_programs import PROMPT, basics, load, plain, seeded
@@ -173,9 +174,9 @@ def test_a_killed_rank_makes_the_others_exit_with_an_error(tiny, tmp_path):
 @pytest.mark.parametrize(("weights", "size", "sizes"), [("fp32", 4, "1, 2, 3, 6"), ("int8", 2, "1, 3")])
 def test_heads_that_do_not_divide_list_the_sizes_that_work(tiny, weights, size, sizes):
     model = tiny("llama", num_attention_heads=12, num_key_value_heads=6, hidden_size=96).folder
-    config = architecture_of(Checkpoint.open(model)).config
+    config = architecture_of(open_folder(model)).config
     with pytest.raises(ValueError, match=f"over {size} ranks: the sizes that work are {sizes}$"):
-        shard_config(config, Storage("reference", weights, weights, weights), Shard(0, size))
+        build_decoder(config, Storage("reference", weights), Shard(0, size))
 
 
 def test_without_torchrun_the_error_says_how_to_start(tiny, monkeypatch):

@@ -133,7 +133,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *(("max_tokens", value) for value in (-1, 2.5, True, None)),
+        *(("max_tokens", value) for value in (-1, 2.5, True)),
         ("min_tokens", 129),
         *(("temperature", value) for value in (-0.1, math.nan, math.inf, "1", 10**400)),
         *(("top_k", value) for value in (-2, 1.5)),

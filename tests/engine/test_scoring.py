@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tests.engine.support import PROMPT, assert_near, greedy, logits_of, logprobs_of, random_ids
+from tests.engine.support import PROMPT, assert_near, greedy, logits_of, logprobs_of, random_ids, watch_passes
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -44,10 +44,9 @@ def test_scoring_takes_one_token_more_than_the_capacity(load, model):
 
 def test_logits_are_reduced_in_chunks(load, tiny):
     engine = load(tiny(max_position_embeddings=512))
-    lane, rows = engine._worker.scheduler.lane, []
-    run = lane.run
-    lane.run = lambda work: rows.append(len(work.wanted)) or run(work)
+    passes = watch_passes(engine)
     engine.perplexity(random_ids(500))
+    rows = [size.logit_rows for size in passes]
     assert (sum(rows), max(rows)) == (499, 64)
 
 

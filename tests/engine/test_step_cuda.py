@@ -14,10 +14,11 @@ import torch
 
 from lockstep import BuildError
 from lockstep.engine.runner import traced
-from lockstep.engine.runner.inputs import Pass, Size
+from lockstep.engine.runner.cuda_graphs import CudaRecorder
 from lockstep.engine.runner.modes import CompiledStep
-from lockstep.engine.runner.replay import CudaRecorder
+from lockstep.engine.runner.passes import Pass
 from lockstep.kernels.backends import resolve_backend
+from lockstep.models.inputs import Size
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import ops
@@ -53,7 +54,7 @@ def test_every_kernel_of_the_traced_step_compiles_for_an_h100(traces, weights):
 def test_auto_stays_eager_with_a_warning_if_compiling_fails_and_an_explicit_mode_raises(monkeypatch):
     monkeypatch.setattr(traced, "compile_step", mock.Mock(side_effect=AssertionError("Inductor broke")))
     monkeypatch.setattr("lockstep.engine.runner.modes.Runner", lambda step, device: step)
-    step = mock.Mock(backend="triton", keys=SimpleNamespace(device=GPU))
+    step = mock.Mock(backend="triton", model=SimpleNamespace(device=GPU))
     with pytest.warns(UserWarning, match="eager mode, because Inductor broke"):
         compiled = CompiledStep(step, "auto", None)
     assert compiled.mode == "eager" and compiled(Pass.filler(Size(1, 1, 0))) is step.return_value

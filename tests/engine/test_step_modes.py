@@ -15,6 +15,7 @@ from lockstep import BuildError, Engine, SamplingParams
 from lockstep.engine.runner.package import Recipe
 from lockstep.engine.runner.traced import with_own_code
 from lockstep.kernels.cpu import build as cpu_build
+from tests.engine.support import cache_state
 
 TRACED_MODES = ["default", "reduce-overhead", "max-autotune"]
 SEEDED = SamplingParams(max_tokens=6, seed=1, ignore_eos=True)
@@ -117,7 +118,7 @@ def test_closing_gives_the_memory_back_at_once(tiny, first_start, mode):
     stream = engine.stream([1], SEEDED)
     [failed] = engine.generate_batch([[1]], SamplingParams(logits_processors=[fail]))
     assert list(stream) and failed.error.__traceback__
-    cache_bytes = sum(tensor.fill_(1).nbytes for tensor in engine._worker.scheduler.lane.cache)
+    cache_bytes = sum(tensor.fill_(1).nbytes for tensor in cache_state(engine))
     weights = [StorageWeakRef(weight.untyped_storage()) for weight in engine._runtime.model.buffers()]
     gc.disable()
     try:

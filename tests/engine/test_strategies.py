@@ -5,7 +5,7 @@ import torch
 
 from lockstep import BeamSearch, Candidate, SamplingParams, SamplingStrategy
 from tests.checkpoints import EOS_ID
-from tests.engine.support import PROMPT, assert_idle, assert_near, greedy, logits_of, random_ids, seeded
+from tests.engine.support import PROMPT, assert_idle, assert_near, greedy, logits_of, random_ids, seeded, watch_passes
 
 
 def assert_beams_as_transformers(engine, model, prompt, params, beams, length_penalty, eos):
@@ -45,11 +45,9 @@ def test_beams_of_gpt2(gpt2, gpt2_model):
 @pytest.mark.parametrize("length", [2, 40])
 def test_beam_scores_and_cost(load, length):
     engine, prompt = load(enable_prefix_caching=False), random_ids(length)
-    lane, fed = engine._worker.scheduler.lane, []
-    run = lane.run
-    lane.run = lambda work: fed.append(len(work.ids)) or run(work)
+    passes = watch_passes(engine)
     outs = engine.beam_search(prompt, greedy(return_logits=True), beams=3, max_tokens=20, length_penalty=2)
-    assert fed == [length] + [3] * 19
+    assert [size.tokens for size in passes] == [length] + [3] * 19
     for out in outs:
         assert engine.score(prompt, out.token_ids).logprobs == out.logprobs
         assert out.score == pytest.approx(sum(out.logprobs) / 20**2, rel=1e-5)

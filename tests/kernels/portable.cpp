@@ -64,7 +64,7 @@ struct Weights {
   Weights(int rows, int columns, Format format) : values(rows * columns) {
     const int panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
     const int bits = format == Format::kInt8 ? 8 : format == Format::kInt4 ? 4 : 0;
-    const int height = bits ? kPanel : kStrip, words = bits ? groups * bits : divide_up(columns, kBlock) * kBlock;
+    const int height = bits ? kPanel : kStrip, words = bits ? groups * bits : divide_up(columns, kOctet) * kOctet;
     const auto index_of = [&](int row, int word) {
       const int panel = word % kPlanes * divide_up(rows, height) + row / height;
       return (panel * words / kPlanes + word / kPlanes) * height + row % height;
@@ -125,7 +125,7 @@ void check_linear(Format format) {
   const int rows = pick({1, 2, 3, 4, 5, 9, 19, 35}), columns = pick({1, 7, 32, 45, 104, 200}), gated = pick({0, 1});
   const int width = pick({1, 15, 16, 49, 101}), outputs = width << gated;
   Weights weights(outputs, columns, format);
-  vector<Codebook> codebooks(format == Format::kBFloat && columns % kBlock == 0 ? divide_up(outputs, kStrip) : 0);
+  vector<Codebook> codebooks(format == Format::kBFloat && columns % kOctet == 0 ? divide_up(outputs, kStrip) : 0);
   const Matrix matrix{weights.data.data(), weights.scales.data(), codebooks.data(), format, outputs, columns};
   if (matrix.codebooks && pick({0, 1, 1})) pack(matrix);
   for (const Codebook& codebook : codebooks) outliers += codebook.outliers;
@@ -160,17 +160,20 @@ void check_linear(Format format) {
 
 void check_attention(Format format, int tokens) {
   const int kv_heads = pick({1, 2}), group = pick({1, 3}), queries = kv_heads * group, size = pick({3, 16, 22, 70});
-  const int half = pick({0, size / 2}), capacity = divide_up(tokens, kPanel) * kPanel, heads = queries + 2 * kv_heads;
+  const int half = pick({0, size / 2}), pages = divide_up(tokens, kPage), heads = queries + 2 * kv_heads;
   const auto qkv = uniforms(tokens * heads * size, 2), turns = uniforms(tokens * 2 * half, 1);
-  vector<uint32_t> keys(kv_heads * capacity * divide_up(size, kPanel) * kPanel / (format == Format::kFloat ? 1 : 2), ~0u);
+  vector<uint32_t> keys(kv_heads * pages * kPage * divide_up(size, kPage) * kPage / (format == Format::kFloat ? 1 : 2), ~0u);
   vector<uint32_t> values = keys;  // NaN in every format.
+  vector<int32_t> table;
+  for (int page = 0; page < pages; ++page) table.push_back(page);
+  std::shuffle(table.begin(), table.end(), generator);
   vector<Place> places;
   for (int token = 0; token < tokens; ++token) places.push_back({0, token, token + 1});
   vector<uint8_t> mask(pick({0, 0, tokens * tokens}));
   for (auto& visible : mask) visible = pick({0, 1, 1});
   vector<float> out(tokens * queries * size), alone(queries * size), turned = qkv;
-  Attention op{qkv.data(), places.data(), tokens, keys.data(), values.data(), format, queries, kv_heads, size, capacity,
-               turns.data(), half, mask.empty() ? nullptr : reinterpret_cast<bool*>(mask.data()), tokens, 0.25,
+  Attention op{qkv.data(), places.data(), tokens, keys.data(), values.data(), table.data(), format, queries, kv_heads,
+               size, pages, pages, turns.data(), half, mask.empty() ? nullptr : reinterpret_cast<bool*>(mask.data()), tokens, 0.25,
                float(pick({0, 2})), pick({0, 0, 5}), {}, {}, out.data()};
   attention(op);
 
@@ -205,6 +208,29 @@ void check_attention(Format format, int tokens) {
     one.rotation += token * 2 * half, one.mask += op.mask ? token * tokens : 0;
     attention(one);
     expect(std::equal(alone.begin(), alone.end(), &out[token * queries * size]), "attention gives a token alone the same bits");
+  }
+}
+
+void check_convolution() {
+  const int tokens = pick({1, 2, 9}), channels = pick({1, 19, 300}), taps = pick({2, 3, 4});
+  const auto x = uniforms(tokens * 3 * channels, 2), weight = uniforms(channels * taps, 1), bias = uniforms(channels, 1);
+  vector<float> state((taps - 1) * channels, NAN), out(tokens * channels), alone(channels);
+  vector<Handover> handovers(tokens, {Handover::kNone, Handover::kNone});
+  handovers[0].read = Handover::kZeros;
+  convolution({x.data(), handovers.data(), tokens, channels, taps, weight.data(), bias.data(), state.data(), out.data()});
+  for (int token = 0; token < tokens; ++token) {
+    const float* row = &x[token * 3 * channels];
+    for (int channel = 0; channel < channels; ++channel) {
+      double sum = bias[channel];
+      for (int age = 0; age < taps && age <= token; ++age) {
+        const float* earlier = row - age * 3 * channels + channel;
+        sum += double(weight[channel * taps + taps - 1 - age]) * earlier[0] * earlier[2 * channels];
+      }
+      expect_near(out[token * channels + channel], row[channels + channel] * sum, "convolution");
+    }
+    const Handover in_place{token ? 0 : Handover::kZeros, 0};
+    convolution({row, &in_place, 1, channels, taps, weight.data(), bias.data(), state.data(), alone.data()});
+    expect(std::equal(alone.begin(), alone.end(), &out[token * channels]), "convolution gives a token alone the same bits");
   }
 }
 
@@ -260,6 +286,7 @@ int main() {
     set_team_size(1 + round / 50);
     check_linear(Format(round % 5));
     check_sample();
+    check_convolution();
     if (round % 4 == 0) check_attention(Format(round % 3), round % 20 ? pick({1, 17, 40}) : 290);
   }
   expect(outliers > 0, "some packed strip had outliers");

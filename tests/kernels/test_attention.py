@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lockstep.kernels.ops.attention import BLOCK, END, INDEX, SLOT, Heads, attention, rotation
-from lockstep.support.sizes import round_up
+from lockstep.kernels.ops.attention import END, INDEX, PAGE, TABLE, Heads, attention, rotation
+from lockstep.support.sizes import divide_up, round_up
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -25,11 +25,15 @@ class Case:
     turns: torch.Tensor | None = None
     mask: torch.Tensor | None = None
 
-    def new_cache(self, dtype):
-        """Full of NaN, so that any read of an unwritten entry shows."""
-        slots, capacity = (int(self.places[:, column].max()) + 1 for column in (SLOT, INDEX))
-        shape = (2, 2, slots, self.kv_heads, round_up(capacity, BLOCK), round_up(self.heads.size, BLOCK))
-        return torch.full(shape, torch.nan, dtype=dtype)
+    def new_cache(self, dtype, seed=0):
+        """Keys and values full of NaN, so that any read of an unwritten entry shows, and shuffled page tables."""
+        sequences, length = (int(self.places[:, column].max()) + 1 for column in (TABLE, INDEX))
+        pages = sequences * divide_up(length, PAGE)
+        keys, values = torch.full(
+            (2, 2, self.kv_heads, pages, PAGE, round_up(self.heads.size, PAGE)), torch.nan, dtype=dtype
+        )
+        tables = torch.randperm(pages, generator=torch.Generator().manual_seed(seed), dtype=torch.int32)
+        return keys, values, tables.view(sequences, -1)
 
     def run(self, cache, backend, tokens=slice(None)):
         turns, mask = (None if tensor is None else tensor[tokens] for tensor in (self.turns, self.mask))
@@ -106,7 +110,7 @@ def test_the_kernel_agrees_with_the_reference(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_bits_do_not_depend_on_chunks_batch_mates_or_threads(dtype, threads):
+def test_bits_do_not_depend_on_pages_chunks_batch_mates_or_threads(dtype, threads):
     """Single tokens on a long context share their keys among threads; chunks do not."""
     for seed in range(14):
         case, rng = random_case(seed, [600, 40] if seed % 2 else [7, 35, 18]), random.Random(seed)
@@ -114,7 +118,7 @@ def test_bits_do_not_depend_on_chunks_batch_mates_or_threads(dtype, threads):
         whole = case.run(case.new_cache(dtype), "cpu")
         by_index = case.places[:, INDEX].argsort(stable=True)
         for count, order, sizes in [(1, tokens, [1, 1, 9]), (3, tokens, [1, 1, 2, 3, 50]), (2, by_index, [1, 3, 64])]:
-            cache, start = case.new_cache(dtype), 0
+            cache, start = case.new_cache(dtype, seed=count), 0
             with threads(count):
                 while len(chunk := order[start : (start := start + rng.choice(sizes))]):
                     assert torch.equal(case.run(cache, "cpu", chunk), whole[chunk]), (seed, count, start)
@@ -169,9 +173,21 @@ def test_only_the_given_places_are_written(backend):
     case = Case(torch.randn(3, 48), torch.tensor([(1, 17, 0), (-1, 3, 4), (2, 0, 1)]), Heads(1, 16, 1.0), 1)
     cache = case.new_cache(torch.float32)
     assert case.run(cache, backend, slice(0)).shape == (0, 16)
-    assert cache.isnan().all()
+    assert cache[0].isnan().all() and cache[1].isnan().all()
     assert not case.run(cache, backend)[:2].any()  # One token sees nothing, and one is filler.
-    assert cache.isfinite().sum((3, 4, 5)).tolist() == [[[0, 0, 0], [0, 16, 16]]] * 2
+    for written in cache[:2]:
+        assert not written[0].isfinite().any()
+        assert written[1, 0, cache[2]].isfinite().sum((2, 3)).tolist() == [[0, 0], [0, 16], [16, 0]]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_pages_outside_the_window_or_past_the_end_need_not_be_listed(backend):
+    case = Case(torch.randn(70, 24), torch.tensor([(0, i, i + 1) for i in range(70)]), Heads(1, 8, 1.0, window=5), 1)
+    cache = case.new_cache(torch.float32)
+    case.run(cache, backend)
+    expected = case.run(cache, backend, slice(36, 40))
+    cache[2][0, [0, 1, 3, 4]] = -1
+    assert torch.equal(case.run(cache, backend, slice(36, 40)), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -183,7 +199,7 @@ def test_a_narrow_cache_rounds_as_pytorch_does(dtype):
     numbers = numbers[-16384:].view(256, 64)
     case = Case(numbers.repeat(1, 3), torch.tensor([(0, i, 0) for i in range(256)]), Heads(1, 64, 1.0), 1)
     case.run(cache := case.new_cache(dtype), "cpu")
-    assert_close(cache[1, 1, 0, 0], numbers.to(dtype), atol=0, rtol=0, equal_nan=True)
+    assert_close(cache[1][1, 0, cache[2][0]].flatten(0, 1), numbers.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -196,7 +212,7 @@ def test_rotation(backend, positions):
 
 
 @pytest.mark.parametrize("sequences", [1, 5, 70])
-def test_decoding_one_token_in_each_slot_gives_the_bits_of_prefill(sequences, threads):
+def test_decoding_one_token_of_each_sequence_gives_the_bits_of_prefill(sequences, threads):
     for seed in range(8):
         case = random_case(seed, [3] * sequences)
         whole, cache = case.run(case.new_cache(torch.float16), "cpu"), case.new_cache(torch.float16)

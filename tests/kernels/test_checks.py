@@ -11,8 +11,12 @@ def good_call(case):
     """An op and arguments that it accepts, with every optional tensor given."""
     torch.manual_seed(0)
     random, ids = torch.randn, torch.tensor([0, 2, 1])
-    dense = {"data": random(4, 1, 10, 48, 1), "scales": None, "codebooks": None}
-    int8 = dense | {"data": torch.randint(256, (4, 2, 4, 16, 4)).byte(), "scales": random(1, 2, 2, 16, 1).half()}
+    dense = {"data": random(4, 1, 10, 48, 1), "scales": None, "codebooks": None, "format": 0}
+    int8 = dense | {
+        "data": torch.randint(256, (4, 2, 4, 16, 4)).byte(),
+        "scales": random(1, 2, 2, 16, 1).half(),
+        "format": 3,
+    }
     packed = {"data": random(4, 1, 10, 48, 1).bfloat16(), "codebooks": torch.zeros(1, 6, dtype=torch.int32)}
     assert ops.cpu_pack(**packed, rows=20, columns=40, packed=True) > 0
     linear = {
@@ -23,9 +27,9 @@ def good_call(case):
     arguments = {
         "linear": linear | dense,
         "linear int8": linear | int8,
-        "linear packed": linear | dense | packed,
+        "linear packed": linear | dense | packed | {"format": 1},
         "embed": embed | dense,
-        "embed packed": embed | dense | packed,
+        "embed packed": embed | dense | packed | {"format": 1},
         "pack": packed | {"rows": 20, "columns": 40, "packed": True},
         "embed int8": embed | int8,
         "norm": {"x": random(3, 9), "weight": random(9), "bias": random(9), "eps": 0.1, "residual": random(3, 9)},
@@ -36,18 +40,23 @@ def good_call(case):
             "first_token": 0,
         },
         "attention": {
-            "qkv": random(3, 64), "keys": random(2, 3, 2, 32, 16), "values": random(2, 3, 2, 32, 16), "layer": 1,
+            "qkv": random(3, 64), "keys": random(2, 2, 6, 16, 16), "values": random(2, 2, 6, 16, 16), "layer": 1,
+            "tables": torch.arange(6, dtype=torch.int32).view(3, 2),
             "places": torch.tensor([[0, 0, 1], [1, 5, 6], [2, 31, 32]]), "rotation": random(3, 8),
             "mask": random(3, 32) > 0, "queries": 4, "size": 8, "scale": 1.0, "window": 0, "softcap": 0.0,
             "query_norm": random(8), "key_norm": random(8), "eps": 0.1,
+        },
+        "convolution": {
+            "x": random(3, 27), "weight": random(9, 1, 3), "bias": random(9), "state": random(2, 4, 2, 9), "layer": 1,
+            "handovers": torch.tensor([[-2, -1], [-1, 0], [1, 3]]),
         },
     }  # fmt: skip
     return getattr(ops, f"cpu_{case.split()[0]}"), arguments[case]
 
 
 CASES = [f"{op}{format}" for op in ("linear", "embed") for format in ("", " int8", " packed")]
-CASES += ["pack", "norm", "select", "rotation", "sample", "attention"]
-IN_PLACE = {"data", "scales", "codebooks", "keys", "values"}
+CASES += ["pack", "norm", "select", "rotation", "sample", "attention", "convolution"]
+IN_PLACE = {"data", "scales", "codebooks", "keys", "values", "tables", "state"}
 
 
 def tensors_in(arguments):
@@ -120,7 +129,13 @@ OUT_OF_RANGE = {
     + [last_place(0, 0, -1), last_place(0, 0, 33) | {"mask": None}, {"rotation": torch.ones(3, 10)}]
     + [{"layer": -1}, {"layer": 2}, {"window": -1}, {"size": 0}, {"size": 17}, {"size": HUGE}]
     + [{"queries": 0}, {"queries": HUGE}, {"queries": 3, "qkv": torch.ones(3, 56)}]
-    + [dict.fromkeys(("keys", "values"), torch.ones(shape)) for shape in [(2, 3, 2, 33, 16), (2, 3, 0, 32, 16)]],
+    + [dict.fromkeys(("keys", "values"), torch.ones(shape)) for shape in [(2, 2, 6, 32, 16), (2, 0, 6, 16, 16)]]
+    + [{"tables": torch.tensor([[0, 1], [2, 3], pages]).int()} for pages in ([4, 6], [-1, 5], [2**31 - 1, 5])],
+    "convolution": [
+        {"handovers": torch.tensor([[-2, -1], [-1, 0], last])} for last in ([4, 3], [-3, 3], [1, 4], [1, -2])
+    ]
+    + [{"layer": -1}, {"layer": 2}, {"weight": torch.ones(9, 1, 0)}],
+    "linear int8": [{"format": format} for format in (-1, 0, 4, 5)] + [{"scales": None}],
 }
 
 

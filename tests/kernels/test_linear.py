@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lockstep.kernels.formats.matrix import DENSE_FORMATS, Matrix
+from lockstep.kernels.formats.matrix import DENSE_FORMATS, new_matrix
 from lockstep.kernels.formats.quantized import BITS, Quantized
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed, select
@@ -50,7 +50,7 @@ def random_weights(rows, columns, format, level=None):
 
 
 def matrix_of(stored, shape, format, backend):
-    matrix = Matrix(*shape, format, backend).to_empty(device="cpu")
+    matrix = new_matrix(*shape, format, backend).to_empty(device="cpu")
     for buffer in matrix.buffers():  # The rest of the last panel must not reach any result.
         buffer.fill_(torch.nan if buffer.is_floating_point() else 255)
     matrix.write(range(shape[0]), stored)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.matrix import new_matrix
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed
 
@@ -14,7 +14,7 @@ EVERY_NUMBER = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
 
 
 def packed(weights):
-    matrix = Matrix(*weights.shape, "bf16", "cpu").to_empty(device="cpu")
+    matrix = new_matrix(*weights.shape, "bf16", "cpu").to_empty(device="cpu")
     for buffer in matrix.buffers():
         buffer.zero_()
     matrix.write(range(len(weights)), weights)
@@ -105,7 +105,7 @@ def test_a_state_dict_holds_plain_numbers_and_loads_into_any_dense_format():
     weights, other = with_outliers(100, 64), normal(100, 64).flip(0)
     matrix, x = packed(weights), torch.randn(2, 64)
     expected, state = linear(x, matrix), matrix.state_dict()
-    wide = Matrix(100, 64, "fp32", "cpu").to_empty(device="cpu")
+    wide = new_matrix(100, 64, "fp32", "cpu").to_empty(device="cpu")
     wide.load_state_dict(state)
     assert torch.equal(table_of(wide), weights.float())
     assert torch.equal(linear(x, matrix), expected)

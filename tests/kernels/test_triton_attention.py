@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from lockstep.kernels.ops.attention import BLOCK, INDEX, SLOT, Heads, attention, rotation
+from bench.gpu_check.pages import scatter_pages
+from lockstep.kernels.ops.attention import INDEX, PAGE, TABLE, Heads, attention, rotation
 from lockstep.support.sizes import round_up
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -38,9 +39,9 @@ def check(
     places = torch.tensor(places, dtype=torch.int64).reshape(-1, 3)
     heads = Heads(queries, size, size**-0.5, **options)
     qkv = torch.randn(len(places), (queries + 2 * kv_heads) * size)
-    cache = torch.full((2, 2, 4, kv_heads, capacity, round_up(size, BLOCK)), torch.nan, dtype=dtype)
+    cache = torch.full((2, 2, 4, kv_heads, capacity, round_up(size, PAGE)), torch.nan, dtype=dtype)
     for slot in range(4):
-        own = places[places[:, SLOT] == slot]
+        own = places[places[:, TABLE] == slot]
         if len(own):
             cache[:, 1, slot, :, : own[:, INDEX].min(), :size].normal_()
     if spoil:
@@ -48,13 +49,19 @@ def check(
     half = (size if rotated is None else rotated) // 2
     angles = rotation(places[:, INDEX], torch.rand(half), 1.0, backend="reference") if half else None
 
+    paged, tables = scatter_pages(cache)
+
     def run(backend, device):
         def move(value):
             return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
-        keys, values = move(cache[0]), move(cache[1])
+        keys, values = map(move, paged)
         rest = move(places), Heads(*map(move, heads)), move(angles), move(mask)
-        return attention(move(qkv), keys, values, 1, *rest, backend=backend).cpu(), keys.cpu(), values.cpu()
+        return (
+            attention(move(qkv), keys, values, move(tables), 1, *rest, backend=backend).cpu(),
+            keys.cpu(),
+            values.cpu(),
+        )
 
     actual, expected = run("triton", device), run("reference", "cpu")
     torch.testing.assert_close(actual[1:], expected[1:], equal_nan=True)
@@ -80,7 +87,7 @@ def test_odd_heads_with_norms(device, queries, kv_heads, size, rotated):
     check(device, places, queries=queries, kv_heads=kv_heads, size=size, rotated=rotated, **norms)
 
 
-def test_slots_may_alternate(device):
+def test_sequences_may_alternate(device):
     check(device, causal(0, 5) + causal(1, 8) + causal(0, 6, 2) + causal(1, 9))
 
 
@@ -128,7 +135,13 @@ def test_a_query_beyond_fp16_is_not_capped_into_a_number(device):
     qkv, cache = torch.ones(1, 48, device=device), torch.zeros(2, 1, 1, 1, 16, 16, dtype=torch.float16, device=device)
     qkv[0, 0] = 1e5
     places = torch.tensor(causal(0, 0), device=device)
-    assert attention(qkv, *cache, 0, places, Heads(1, 16, 1.0, softcap=2.0), backend="triton").isnan().all()
+    assert (
+        attention(
+            qkv, *cache, places.new_zeros(1, 1).int(), 0, places, Heads(1, 16, 1.0, softcap=2.0), backend="triton"
+        )
+        .isnan()
+        .all()
+    )
 
 
 @pytest.mark.parametrize(
@@ -150,7 +163,7 @@ def test_a_strided_cache_is_refused(device):
     cache = torch.zeros(1, 1, 1, 16, 32, device=device)[..., :16]
     qkv, places = torch.zeros(1, 48, device=device), torch.tensor(causal(0, 0), device=device)
     with pytest.raises(ValueError, match="contiguous"):
-        attention(qkv, cache, cache, 0, places, Heads(1, 16, 1.0), backend="triton")
+        attention(qkv, cache, cache, places.new_zeros(1, 1).int(), 0, places, Heads(1, 16, 1.0), backend="triton")
 
 
 @pytest.mark.cuda

@@ -20,8 +20,8 @@ def check(device, x, outputs, bits):
     generator, groups = torch.Generator().manual_seed(outputs), -(-x.shape[1] // 32)
     codes = torch.randint(256, (outputs, groups * 4 * bits), dtype=torch.uint8, generator=generator)
     scales = (torch.randn(outputs, groups, generator=generator) / 2**bits).half()
-    expected = round_activations(x).double() @ dequantize(codes, scales, x.shape[1]).double().T
-    actual = torch.ops.lockstep.triton_quantized_product(x.to(device), codes.to(device), scales.to(device)).cpu()
+    expected = round_activations(x).double() @ dequantize(codes, scales, bits, x.shape[1]).double().T
+    actual = torch.ops.lockstep.triton_quantized_product(x.to(device), codes.to(device), scales.to(device), bits).cpu()
     torch.testing.assert_close(actual, expected.float(), atol=2e-5, rtol=1e-5, equal_nan=True)
     return actual
 

@@ -16,11 +16,11 @@ from lockstep.kernels.ops.sample import sample
 
 
 class Step(torch.nn.Module):
-    def forward(self, x, places, settings, counters, keys, values, codes, scales):
+    def forward(self, x, places, settings, counters, keys, values, tables, codes, scales):
         for layer in range(2):
-            qkv = torch.ops.lockstep.triton_quantized_product(x, codes[:128], scales[:128])
-            x = x + attention(qkv, keys, values, layer, places, Heads(4, 16, 0.25), backend="triton")
-        logits = torch.ops.lockstep.triton_quantized_product(x, codes, scales)
+            qkv = torch.ops.lockstep.triton_quantized_product(x, codes[:128], scales[:128], 8)
+            x = x + attention(qkv, keys, values, tables, layer, places, Heads(4, 16, 0.25), backend="triton")
+        logits = torch.ops.lockstep.triton_quantized_product(x, codes, scales, 8)
         return tuple(sample(logits, settings, counters, backend="triton"))
 
 
@@ -32,8 +32,9 @@ def step_inputs(tokens, device="cpu"):
         torch.stack([index * 0, index, index + 1], dim=1),
         torch.tensor([0.8, 0.9, 0.0]).repeat(tokens, 1),
         torch.stack([index * 0 + 20, index, index], dim=1),
-        torch.zeros(2, 3, 2, 256, 16),
-        torch.zeros(2, 3, 2, 256, 16),
+        torch.zeros(2, 2, 48, 16, 16),
+        torch.zeros(2, 2, 48, 16, 16),
+        torch.arange(48, dtype=torch.int32).view(16, 3).T.contiguous(),
         torch.randint(256, (1100, 64), dtype=torch.uint8, generator=generator),
         torch.full((1100, 2), 0.002, dtype=torch.float16),
     )
@@ -48,7 +49,7 @@ def dynamic(inputs):
 
 def export_step(device="cpu"):
     tokens = {0: torch.export.Dim("tokens", min=1)}
-    return torch.export.export(Step(), step_inputs(5, device), dynamic_shapes=(tokens,) * 4 + (None,) * 4)
+    return torch.export.export(Step(), step_inputs(5, device), dynamic_shapes=(tokens,) * 4 + (None,) * 5)
 
 
 class Written(BaseException):

@@ -9,8 +9,7 @@ import tokenizers
 import transformers
 from huggingface_hub import hf_hub_download
 
-from lockstep.models.checkpoint.folder import Checkpoint
-from lockstep.text.tokenizer import load_tokenizer
+from lockstep.models.checkpoint.folder import open_folder
 from tests.checkpoints import CHAT_TEMPLATE, update_json, write_tiny_glm
 
 CORPUS = [
@@ -109,8 +108,8 @@ def with_tokenizer(tiny, tmp_path_factory):
 
     def get(kind):
         if kind not in opened:
-            checkpoint = Checkpoint.open(locate(kind))
-            opened[kind] = checkpoint, load_tokenizer(checkpoint)
+            checkpoint = open_folder(locate(kind))
+            opened[kind] = checkpoint, checkpoint.tokenizer()
         return opened[kind]
 
     return get

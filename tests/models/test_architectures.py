@@ -8,8 +8,9 @@ import safetensors
 import torch
 import transformers
 
-from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.models.checkpoint.folder import open_folder
 from lockstep.models.families import read_architecture
+from lockstep.models.random_weights import stored_shapes
 from lockstep.support.errors import CheckpointError
 from tests.checkpoints import FAMILIES, require_transformers_5, write_tiny_glm
 
@@ -18,7 +19,11 @@ LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGI
 LONGROPE = {"short_factor": [1 + index / 10 for index in range(48)], "long_factor": [4.0] * 48}
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 512}
 CONFIGS = [
-    *({"model_type": "gemma3_text" if family == "gemma3" else family} for family in FAMILIES if family != "gpt2"),
+    *(
+        {"model_type": "gemma3_text" if family == "gemma3" else family}
+        for family in FAMILIES
+        if family not in ("gpt2", "lfm2")
+    ),
     {"model_type": "llama", "num_key_value_heads": None, "head_dim": None, "rope_scaling": None},
     {"model_type": "llama", "rope_theta": 100000, "rope_interleaved": False, "notes": {"by": "a tool"}},
     {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": {"rope_type": "default"}},
@@ -72,29 +77,51 @@ def test_defaults_and_spellings_are_those_of_transformers(settings):
         require_transformers_5("ignores these rope settings")
     ours = read_architecture(settings).config
     theirs = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
-    assert (ours.vocab_size, ours.dim, ours.hidden_dim) == (
-        theirs.vocab_size,
-        theirs.hidden_size,
-        theirs.intermediate_size,
-    )
-    assert (ours.heads, ours.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
-    assert ours.head_dim == getattr(theirs, "head_dim", ours.dim // ours.heads)
+    assert (ours.vocab_size, ours.dim) == (theirs.vocab_size, theirs.hidden_size)
+    assert {layer.feed_forward.hidden_dim for layer in ours.layers} == {theirs.intermediate_size}
     assert (ours.tied, ours.norm_eps) == (theirs.tie_word_embeddings, theirs.rms_norm_eps)
-    assert ours.attention_softcap == (getattr(theirs, "attn_logit_softcapping", 0) or 0)
     assert ours.logit_softcap == (getattr(theirs, "final_logit_softcapping", 0) or 0)
 
     rotary = rotary_embedding(theirs)
     layer_types = getattr(theirs, "layer_types", ["sliding_attention"] * theirs.num_hidden_layers)
-    for layer, layer_type in zip(ours.layers, layer_types, strict=True):
+    for layer, layer_type in zip(ours.attentions, layer_types, strict=True):
+        assert (layer.heads, layer.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
+        assert layer.head_dim == getattr(theirs, "head_dim", ours.dim // layer.heads)
+        assert layer.softcap == (getattr(theirs, "attn_logit_softcapping", 0) or 0)
         window = getattr(theirs, "sliding_window", None) if layer_type == "sliding_attention" else None
         assert layer.window == (window or 0)
-        assert layer.attention_scale == getattr(theirs, "query_pre_attn_scalar", ours.head_dim) ** -0.5
+        assert layer.scale == getattr(theirs, "query_pre_attn_scalar", layer.head_dim) ** -0.5
         prefix = f"{layer_type}_" if theirs.model_type == "gemma3_text" else ""
         assert torch.equal(torch.tensor(layer.rope.frequencies), getattr(rotary, f"{prefix}inv_freq"))
         assert layer.rope.scale == pytest.approx(getattr(rotary, f"{prefix}attention_scaling"))
 
     # What transformers writes back is the newest spelling of the same model.
     assert read_architecture(json.loads(theirs.to_json_string())).config == ours
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"full_attn_idxs": [2, 5], "block_ff_dim": 6656, "hidden_size": 1024, "num_attention_heads": 16},
+        {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "conv_L_cache": 4, "tie_embedding": False},
+        {"block_auto_adjust_ff_dim": False, "intermediate_size": 1000, "rope_theta": 5e5},
+        {"block_ffn_dim_multiplier": None, "intermediate_size": 1000},
+        {"block_ffn_dim_multiplier": 1.3, "block_multiple_of": 100, "conv_bias": True},
+    ],
+    ids=str,
+)
+def test_an_lfm2_config_gives_the_tensors_of_transformers(settings):
+    require_transformers_5("does not have this family")
+    architecture = read_architecture({"model_type": "lfm2"} | settings)
+    theirs = transformers.AutoConfig.for_model("lfm2", **copy.deepcopy(settings))
+    with torch.device("meta"):
+        expected = transformers.AutoModelForCausalLM.from_config(theirs).named_parameters()
+    ours = {tensor.names[0]: shape for tensor, shape in stored_shapes(architecture).items()}
+    assert ours == {name: tuple(weight.shape) for name, weight in expected}
+    frequencies = torch.tensor(architecture.config.attentions[0].rope.frequencies)
+    assert torch.equal(frequencies, rotary_embedding(theirs).inv_freq)
+    assert read_architecture(json.loads(theirs.to_json_string())).config == architecture.config
 
 
 @pytest.mark.parametrize(
@@ -120,8 +147,8 @@ def test_positions_end_where_the_frequencies_stop_holding(settings, limit):
 @pytest.mark.parametrize("family", [*FAMILIES, "glm"])
 def test_each_stored_tensor_is_read_once(tiny, tmp_path, family):
     write_tiny_glm(tmp_path)
-    checkpoint = Checkpoint.open(tmp_path if family == "glm" else tiny(family).folder)
-    sources = read_architecture(checkpoint.config).sources
+    checkpoint = open_folder(tmp_path if family == "glm" else tiny(family).folder)
+    sources = read_architecture(checkpoint.config).tensors
     read = [next(name for name in source.names if name in checkpoint) for source in sources]
     assert sorted(read) == safetensors.safe_open(checkpoint.folder / "model.safetensors", "pt").keys()
     parts = [part for source in sources for part in source.parts]

@@ -4,8 +4,7 @@ import shutil
 import pytest
 import transformers
 
-from lockstep.models.checkpoint.folder import Checkpoint
-from lockstep.text.tokenizer import load_tokenizer
+from lockstep.models.checkpoint.folder import open_folder
 from tests.checkpoints import BOS_ID, require_transformers_5, update_json
 
 MESSAGES = [
@@ -34,7 +33,7 @@ def folder(tiny, tmp_path):
 
 def load(folder, **settings):
     update_json(folder / "tokenizer_config.json", **settings)
-    return load_tokenizer(Checkpoint.open(folder))
+    return open_folder(folder).tokenizer()
 
 
 def encode_in_transformers(reference):

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.models.checkpoint.folder import open_folder
 from lockstep.support.errors import CheckpointError
 from tests.checkpoints import update_json
 
@@ -43,7 +43,7 @@ def write(folder, form="safetensors", sharded=False, tensors=TENSORS):
 
 def refusal(model):
     with pytest.raises(CheckpointError) as caught:
-        Checkpoint.open(model)
+        open_folder(model)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -51,7 +51,7 @@ def refusal(model):
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("form", FORMATS)
 def test_every_format_gives_the_saved_tensors(tmp_path, form, sharded):
-    checkpoint = Checkpoint.open(write(tmp_path / "mon modèle", form, sharded))
+    checkpoint = open_folder(write(tmp_path / "mon modèle", form, sharded))
     for name, tensor in TENSORS.items():
         assert name in checkpoint
         assert (checkpoint.shape(name), checkpoint.dtype(name)) == (tensor.shape, tensor.dtype)
@@ -64,13 +64,13 @@ def test_every_format_gives_the_saved_tensors(tmp_path, form, sharded):
 
 
 def test_metadata(tmp_path):
-    assert Checkpoint.open(write(tmp_path)).metadata == {}
+    assert open_folder(write(tmp_path)).metadata == {}
     safetensors.torch.save_file(TENSORS, tmp_path / "model.safetensors", metadata={"version": "1"})
-    assert Checkpoint.open(tmp_path).metadata == {"version": "1"}
+    assert open_folder(tmp_path).metadata == {"version": "1"}
 
 
 def test_changing_a_tensor_leaves_the_file_alone(tmp_path):
-    checkpoint = Checkpoint.open(write(tmp_path))
+    checkpoint = open_folder(write(tmp_path))
     checkpoint.read("matrix").zero_()
     assert torch.equal(checkpoint.read("matrix"), TENSORS["matrix"])
 
@@ -78,7 +78,7 @@ def test_changing_a_tensor_leaves_the_file_alone(tmp_path):
 @pytest.mark.parametrize("form", ["safetensors", "pickle"])
 def test_what_was_read_does_not_stay_resident(tmp_path, form):
     tensors = {str(index): torch.ones(1 << 20) for index in range(40)}  # 160 MiB.
-    checkpoint = Checkpoint.open(write(tmp_path, form, tensors=tensors))
+    checkpoint = open_folder(write(tmp_path, form, tensors=tensors))
     before = psutil.Process().memory_info().rss
     for name in tensors:
         assert checkpoint.read(name).sum() == 1 << 20
@@ -87,7 +87,7 @@ def test_what_was_read_does_not_stay_resident(tmp_path, form):
 
 def test_safetensors_win_over_a_pickle(tmp_path):
     write(tmp_path, "pickle", tensors={"pickled": torch.ones(1)})
-    checkpoint = Checkpoint.open(write(tmp_path, sharded=True))
+    checkpoint = open_folder(write(tmp_path, sharded=True))
     assert "matrix" in checkpoint
     assert "pickled" not in checkpoint
 
@@ -113,7 +113,7 @@ def test_a_truncated_shard_is_named(tmp_path, form, kept):
 
 
 def test_a_shard_truncated_after_opening_is_named(tmp_path):
-    checkpoint = Checkpoint.open(write(tmp_path))
+    checkpoint = open_folder(write(tmp_path))
     os.truncate(tmp_path / "model.safetensors", 1000)
     with pytest.raises(CheckpointError, match=r"cannot read matrix from .*model\.safetensors"):
         checkpoint.read("matrix")
@@ -146,7 +146,7 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path):
     for path in [tmp_path / "gtp2", str(tmp_path / "gtp2"), "./gtp2", "~/gtp2", "a/b/c", "my model", ""]:
         assert "there is no folder" in refusal(path)
     with pytest.raises(TypeError, match="hub name or a folder"):
-        Checkpoint.open(None)
+        open_folder(None)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -155,9 +155,9 @@ def test_json_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     config = {"name": "modèle 🦉", "sizes": [1, 2]}
     text = "\n" + json.dumps(config, indent=1, ensure_ascii=False)
     (write(tmp_path) / "config.json").write_text(text, encoding=encoding, newline=newline)
-    checkpoint = Checkpoint.open(tmp_path)
+    checkpoint = open_folder(tmp_path)
     assert checkpoint.config == config
-    assert checkpoint.read_json("absent.json") == {}
+    assert checkpoint.generation_config() == {}
 
 
 @pytest.mark.parametrize(

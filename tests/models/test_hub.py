@@ -12,7 +12,7 @@ import pytest
 import torch
 from huggingface_hub import constants, file_download, utils
 
-from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.models.checkpoint.folder import open_folder
 from lockstep.support.errors import CheckpointError
 from tests.checkpoints import update_json
 
@@ -111,47 +111,47 @@ def test_only_the_needed_files_are_downloaded(hub, tiny):
         "run.py",
     ]:
         (hub.folder / extra).write_text("unused")
-    checkpoint = Checkpoint.open(NAME)
+    checkpoint = open_folder(NAME)
     assert checkpoint.name == NAME
     assert filenames(checkpoint.folder) == needed
     assert torch.equal(checkpoint.read("lm_head.weight"), tiny(max_shard_size="300KB").model.lm_head.weight)
 
 
 def test_a_cached_model_makes_no_request(hub):
-    folder = Checkpoint.open(NAME).folder
+    folder = open_folder(NAME).folder
     hub.requests.clear()
-    assert Checkpoint.open(NAME).folder == folder
+    assert open_folder(NAME).folder == folder
     assert hub.requests == []
 
 
 @pytest.mark.parametrize("lost", ["model-00001-*", "tokenizer.json", "tokenizer_config.json", "config.json"])
 def test_a_partial_download_is_completed(hub, lost):
-    folder = Checkpoint.open(NAME).folder
+    folder = open_folder(NAME).folder
     next(folder.glob(lost)).unlink()
-    assert filenames(Checkpoint.open(NAME).folder) == filenames(hub.folder)
+    assert filenames(open_folder(NAME).folder) == filenames(hub.folder)
 
 
 def test_a_cached_model_without_a_tokenizer_opens_while_the_hub_is_down(hub, disconnect):
     (hub.folder / "tokenizer.json").unlink()
-    folder = Checkpoint.open(NAME).folder
+    folder = open_folder(NAME).folder
     disconnect()
-    assert Checkpoint.open(NAME).folder == folder
+    assert open_folder(NAME).folder == folder
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     update_json(hub.folder / "config.json", model_type="mamba")
     with pytest.raises(CheckpointError, match="mamba"):
-        Checkpoint.open(NAME)
+        open_folder(NAME)
     assert not [path for path in hub.requests if path.endswith(".safetensors")]
 
 
 def test_each_reason_for_not_finding_a_model_is_one_line(hub, disconnect, monkeypatch):
     with pytest.raises(CheckpointError, match=r"^'someone/tinny' is neither a folder nor a model on the .*\Z"):
-        Checkpoint.open("someone/tinny")
+        open_folder("someone/tinny")
     disconnect()
     with pytest.raises(CheckpointError, match=r"^'someone/tiny' .* downloading it failed: .*\Z"):
-        Checkpoint.open(NAME)
+        open_folder(NAME)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     forget_connections()
     with pytest.raises(CheckpointError, match=r"^'someone/tiny' .* HF_HUB_OFFLINE .*\Z"):
-        Checkpoint.open(NAME)
+        open_folder(NAME)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from lockstep import load_model
 from lockstep.kernels.formats.matrix import Matrix
-from lockstep.kernels.formats.quantized import dequantize
+from lockstep.kernels.formats.quantized import BITS, dequantize
 from lockstep.kernels.formats.rounding import quantize
 from tests.checkpoints import FAMILIES
 
@@ -34,7 +34,7 @@ def decoded(codes, scales, bits, columns):
 
 
 def round_trip(values, format):
-    return dequantize(*quantize(values, format, "weight"), values.shape[1])
+    return dequantize(*quantize(values, format, "weight"), BITS[format], values.shape[1])
 
 
 @both_formats
@@ -44,7 +44,7 @@ def test_codes_and_scales_follow_the_format(format, bits, columns):
     codes, scales = quantize(values, format, "weight")
     assert (codes.dtype, codes.shape) == (torch.uint8, (5, groups * 4 * bits))
     assert (scales.dtype, scales.shape) == (torch.float16, (5, groups))
-    assert torch.equal(dequantize(codes, scales, columns), decoded(codes, scales, bits, columns))
+    assert torch.equal(dequantize(codes, scales, bits, columns), decoded(codes, scales, bits, columns))
     assert (decoded(codes, scales, bits, columns) - values).abs().max() < values.abs().max() / 2 ** (bits - 2)
 
 
@@ -81,8 +81,8 @@ def test_values_that_no_scale_can_hold_are_refused_by_name(format, bits, bad):
 def test_every_linear_layer_is_quantised(tiny, family):
     model = load_model(tiny(family).folder, weights="int4")
     formats = {name: module.format for name, module in model.named_modules() if isinstance(module, Matrix)}
-    assert [format for name, format in formats.items() if "blocks" in name] == ["int4"] * 8
-    assert model.tok_embeddings.matrix.format == model._head.matrix.format == "int8"
+    assert [format for name, format in formats.items() if "blocks" in name] == ["int4"] * 4 * len(model._decoder.blocks)
+    assert model.tok_embeddings.matrix.format == model._decoder.head.matrix.format == "int8"
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -103,6 +103,6 @@ def test_large_biases_are_kept_exactly(tiny, tmp_path, format, bits):
     attention = original.model.layers[0].self_attn
     attention.k_proj.bias.mul_(1000)
     original.save_pretrained(tmp_path)
-    projected = load_model(tmp_path, weights=format)._blocks[0].qkv(torch.zeros(1, 64))
+    projected = load_model(tmp_path, weights=format)._decoder.blocks[0].mixer.qkv(torch.zeros(1, 64))
     biases = torch.cat([attention.q_proj.bias, attention.k_proj.bias, attention.v_proj.bias])
     assert_close(projected[0], biases, atol=0, rtol=0)

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sentencepiece
 
-from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.models.checkpoint.folder import open_folder
+from lockstep.models.checkpoint.special_ids import SpecialIds, special_ids
 from lockstep.support.errors import CheckpointError
-from lockstep.text.special_ids import SpecialIds, special_ids
-from lockstep.text.tokenizer import load_tokenizer
 from tests.checkpoints import BOS_ID, EOS_ID, GLM_TOKENS, require_transformers_5, update_json, write_tiny_glm
 
 PLAIN = [
@@ -124,7 +123,7 @@ def test_a_unigram_model_that_normalises_agrees_with_sentencepiece(with_tokenize
 
 def test_glm_wraps_a_text_as_its_authors_do(tmp_path):
     write_tiny_glm(tmp_path)
-    tokenizer = load_tokenizer(Checkpoint.open(tmp_path))
+    tokenizer = open_folder(tmp_path).tokenizer()
     assert tokenizer.encode("[gMASK]") == [GLM_TOKENS[token] for token in ("[CLS]", "[gMASK]", "<|endoftext|>")]
     assert {token: tokenizer.token_id(token) for token in GLM_TOKENS} == GLM_TOKENS
     assert tokenizer.decode(GLM_TOKENS.values(), skip_special_tokens=True) == ""
@@ -134,7 +133,7 @@ def test_threads_share_a_tokenizer(with_tokenizer, kind, tokenizer):
     def use(shared, text):
         return shared.encode_continuation(text), shared.decode(shared.encode(text))
 
-    fresh, given = load_tokenizer(with_tokenizer(kind)[0]), texts(PLAIN + ADDED)
+    fresh, given = with_tokenizer(kind)[0].tokenizer(), texts(PLAIN + ADDED)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(use, [fresh] * len(given), given)) == [use(tokenizer, text) for text in given]
 
@@ -153,7 +152,7 @@ def test_files_read_the_same_however_they_were_saved(with_tokenizer, tmp_path, s
     folder = shutil.copytree(checkpoint.folder, tmp_path / "mon modèle")
     for path in [*folder.glob("*.json"), *folder.glob("*.txt")]:
         path.write_text(path.read_text(encoding="utf-8") + "\n\n", encoding=encoding, newline="\r\n")
-    resaved = load_tokenizer(Checkpoint.open(folder))
+    resaved = open_folder(folder).tokenizer()
     assert all(resaved.encode(text) == original.encode(text) for text in texts(PLAIN + ADDED))
 
 
@@ -169,12 +168,12 @@ def test_a_damaged_file_is_named(with_tokenizer, tmp_path, stored, filename):
     folder = shutil.copytree(with_tokenizer(stored)[0].folder, tmp_path / "model")
     (folder / filename).write_text("{ not what it was")
     with pytest.raises(CheckpointError, match=rf"\A.*{filename}.*\Z"):
-        load_tokenizer(Checkpoint.open(folder))
+        open_folder(folder).tokenizer()
 
 
 def test_a_checkpoint_needs_no_tokenizer(tiny):
-    checkpoint = Checkpoint.open(tiny(tokenizer=False).folder)
-    assert load_tokenizer(checkpoint) is None
+    checkpoint = open_folder(tiny(tokenizer=False).folder)
+    assert checkpoint.tokenizer() is None
     assert special_ids(checkpoint, None) == SpecialIds(BOS_ID, frozenset([EOS_ID]))
 
 
@@ -185,12 +184,12 @@ def test_a_checkpoint_needs_no_tokenizer(tiny):
 def test_every_eos_counts(folder, in_config, in_generation_config, expected):
     update_json(folder / "config.json", eos_token_id=in_config, bos_token_id=None)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": in_generation_config}))
-    checkpoint = Checkpoint.open(folder)
+    checkpoint = open_folder(folder)
     assert special_ids(checkpoint, None) == SpecialIds(None, frozenset(expected))
-    assert special_ids(checkpoint, load_tokenizer(checkpoint)) == SpecialIds(BOS_ID, frozenset({*expected, EOS_ID}))
+    assert special_ids(checkpoint, checkpoint.tokenizer()) == SpecialIds(BOS_ID, frozenset({*expected, EOS_ID}))
 
 
 def test_an_eos_that_is_no_id_is_named(folder):
     update_json(folder / "generation_config.json", eos_token_id="</s>")
     with pytest.raises(CheckpointError, match=r"generation_config\.json: eos_token_id"):
-        special_ids(Checkpoint.open(folder), None)
+        special_ids(open_folder(folder), None)

@@ -3,8 +3,9 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import Any
 
 from lockstep.apps.batch.rows import Fields, Row
 from lockstep.apps.batch.tasks import Pending
@@ -16,16 +17,21 @@ Results = Generator[tuple[Row, Fields], None, None]
 LOOKAHEAD = 64
 
 
-def run_concurrently(rows: Iterable[Row], run: Callable[[Row], Fields], width: int) -> Results:
-    """`run` on `width` rows at a time. The next row starts as soon as any one ends, not only the oldest."""
-    pool, room = ThreadPoolExecutor(width, "lockstep-row"), threading.Semaphore(width * LOOKAHEAD)
-    started: SimpleQueue[tuple[Row, Future[Fields]] | Exception | None] = SimpleQueue()
+def run_concurrently(rows: Iterable[Row], start: Callable[[Row], Pending], width: int) -> Results:
+    """Keep `width` rows running. The next row starts as soon as any one ends, not only the oldest."""
+    running, room = threading.Semaphore(width), threading.Semaphore(width * LOOKAHEAD)
+    started: SimpleQueue[tuple[Row, Pending] | Exception | None] = SimpleQueue()
+    closed = threading.Event()
 
     def read() -> None:
         try:
             for row in rows:
                 room.acquire()
-                started.put((row, pool.submit(run, row)))
+                running.acquire()
+                if closed.is_set():
+                    return
+                started.put((row, pending := start(row)))
+                _after_all(list(pending.futures), running.release)
         except Exception as error:  # The rows before it still count.
             started.put(error)
         started.put(None)
@@ -36,12 +42,22 @@ def run_concurrently(rows: Iterable[Row], run: Callable[[Row], Fields], width: i
         for item in iter(started.get, None):
             if isinstance(item, Exception):
                 raise item
-            row, future = item
-            yield row, future.result()
+            row, pending = item
+            yield row, pending.result()
             room.release()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        room.release()  # The reader then finds the pool shut, and ends.
+        closed.set()
+        room.release()
+        running.release()
+
+
+def _after_all(futures: list[Future[Any]], function: Callable[[], None]) -> None:
+    while futures and futures[-1].done():
+        futures.pop()
+    if futures:
+        futures[-1].add_done_callback(lambda _: _after_all(futures, function))
+    else:
+        function()
 
 
 def run_in_step(rows: Iterable[Row], start: Callable[[Row], Pending], width: int) -> Results:
@@ -50,8 +66,8 @@ def run_in_step(rows: Iterable[Row], start: Callable[[Row], Pending], width: int
 
     def finish(leaving: int) -> Results:
         while len(started) > leaving:
-            row, wait = started.popleft()
-            yield row, wait()
+            row, pending = started.popleft()
+            yield row, pending.result()
 
     for row in rows:
         started.append((row, start(row)))

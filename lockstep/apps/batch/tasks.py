@@ -3,15 +3,30 @@
 import hashlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from lockstep import BeamSearch, Completion, Engine, SamplingParams, Score, Stream
 from lockstep.apps.batch.records import GENERATION_KEYS, SCORING_KEYS, choice_fields, generation_fields
 from lockstep.apps.batch.rows import Fields, Row
 
-Pending = Callable[[], Fields]  # Waits for a row's result.
+_ROW_FAULTS = ValueError, TypeError, FloatingPointError
+
+
+class Pending(NamedTuple):
+    """A row that has been started."""
+
+    futures: Sequence[Future[Any]]
+    fields: Callable[[], Fields]  # It waits for the futures.
+
+    def result(self) -> Fields:
+        """The result's fields, or "error" if the row is at fault."""
+        try:
+            return self.fields()
+        except _ROW_FAULTS as error:
+            return {"error": str(error)}
 
 
 def row_seed(seed: int, number: int) -> int:
@@ -32,16 +47,17 @@ class Task:
         """Raise now for settings that would fail every row."""
         raise NotImplementedError
 
-    def compute(self, engine: Engine, row: Row) -> Fields:
-        raise NotImplementedError
-
-    def run(self, engine: Engine, row: Row) -> Fields:
-        """The result's fields, or "error" if the row is at fault."""
-        return {"error": row.fault} if row.fault else _or_error(lambda: self.compute(engine, row))
-
     def start(self, engine: Engine, row: Row) -> Pending:
-        """`run` for a single thread: the engine gets the row now if that can be done without waiting."""
-        return lambda: self.run(engine, row)
+        """Give a row to the engine, without waiting for it."""
+        try:
+            if row.fault:
+                raise ValueError(row.fault)
+            return self._submit(engine, row)
+        except _ROW_FAULTS as error:
+            return Pending((), partial(dict, error=str(error)))
+
+    def _submit(self, engine: Engine, row: Row) -> Pending:
+        raise NotImplementedError
 
     def prompt(self, fields: Fields, names: Sequence[str] = ("prompt", "messages")) -> Any:
         name, prompt = _one_of(fields, names)
@@ -85,27 +101,30 @@ class Generate(Task):
 
     def complete(self, engine: Engine, prompt: Any, params: SamplingParams) -> list[Completion]:
         if self._fills:
-            strategy = BeamSearch(self.beams, self.length_penalty) if self.beams else None
-            return [engine.fill(prompt, params, strategy, self.task_mask, self.unidirectional)]
-        if self.beams:
-            return engine.beam_search(prompt, params, self.beams, length_penalty=self.length_penalty)
-        return [checked(completion) for completion in engine.generate_batch([prompt], params, self.n)]
+            return [engine.fill(prompt, params, self._search, self.task_mask, self.unidirectional)]
+        return self._gather(self._futures(engine, prompt, params))
 
     def check(self, engine: Engine) -> None:
         self._check_chat(engine)
         self.complete(engine, [0], replace(self.params, min_tokens=0, max_tokens=0))
 
-    def compute(self, engine: Engine, row: Row) -> Fields:
-        return generation_fields(self.complete(engine, self.prompt(row.fields), self._params(row)))
+    @property
+    def _search(self) -> BeamSearch | None:
+        return BeamSearch(self.beams, self.length_penalty) if self.beams else None
 
-    def start(self, engine: Engine, row: Row) -> Pending:
-        if row.fault or not self.streams:
-            return super().start(engine, row)
-        try:
-            stream = engine.stream(self.prompt(row.fields), self._params(row))
-        except (ValueError, TypeError):
-            return super().start(engine, row)  # It meets the same error, and reports it.
-        return partial(_or_error, lambda: generation_fields([completion_of(stream)]))
+    def _submit(self, engine: Engine, row: Row) -> Pending:
+        futures = self._futures(engine, self.prompt(row.fields), self._params(row))
+        return Pending(futures, lambda: generation_fields(self._gather(futures)))
+
+    def _futures(self, engine: Engine, prompt: Any, params: SamplingParams) -> list[Future[Any]]:
+        blank = {"task_mask": self.task_mask, "unidirectional": self.unidirectional}
+        if search := self._search:
+            return [engine.submit_search(prompt, params, search, **blank)]
+        return engine.submit(prompt, params, self.n, **blank)
+
+    def _gather(self, futures: list[Future[Any]]) -> list[Completion]:
+        results = [future.result() for future in futures]
+        return results[0][: 1 if self._fills else self.beams] if self.beams else results
 
     def _params(self, row: Row) -> SamplingParams:
         own = row.fields.get("sampling_params") or {}
@@ -133,24 +152,26 @@ class Evaluate(Task):
 
     result_keys = SCORING_KEYS
 
-    def scores(self, engine: Engine, context: Any, choices: Sequence[Any]) -> list[Score]:
-        return engine.choose(
+    def scores(self, engine: Engine, context: Any, choices: Sequence[Any]) -> Future[list[Score]]:
+        return engine.submit_choices(
             context, choices, self.temperature, self.dola_layers, self.task_mask, self.unidirectional,
             top_logprobs=self.top_logprobs,
         )  # fmt: skip
 
     def check(self, engine: Engine) -> None:
         self._check_chat(engine)
-        self.scores(engine, [0], [[0]])
+        self.scores(engine, [0], [[0]]).result()
 
-    def compute(self, engine: Engine, row: Row) -> Fields:
+    def _submit(self, engine: Engine, row: Row) -> Pending:
         context = self.prompt(row.fields, ("context", "prompt", "messages"))
         name, value = _one_of(row.fields, ("continuation", "choices"))
         if name == "continuation":
-            return asdict(self.scores(engine, context, [value])[0])
+            future = self.scores(engine, context, [value])
+            return Pending([future], lambda: asdict(future.result()[0]))
         if not _is_list_of(value, str | list):
             raise TypeError('"choices" must be a list of one or more strings')
-        return choice_fields(self.scores(engine, context, value))
+        future = self.scores(engine, context, value)
+        return Pending([future], lambda: choice_fields(future.result()))
 
 
 def checked(completion: Completion) -> Completion:
@@ -164,13 +185,6 @@ def completion_of(stream: Stream) -> Completion:
     [last] = deque(stream, maxlen=1)
     assert last.completion is not None
     return checked(last.completion)
-
-
-def _or_error(compute: Pending) -> Fields:
-    try:
-        return compute()
-    except (ValueError, TypeError, FloatingPointError) as error:
-        return {"error": str(error)}
 
 
 def _one_of(fields: Fields, names: Sequence[str]) -> tuple[str, Any]:

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from lockstep import BuildError
+from lockstep.engine.runner.cuda_graphs import CudaRecorder
 from lockstep.engine.runner.modes import COMPILE_MODES
-from lockstep.engine.runner.replay import CudaRecorder
 from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
 from lockstep.kernels.cpu.build import find_compiler
 from lockstep.kernels.ops.sample import sample
-from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.models.checkpoint.folder import open_checkpoint
+from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.config import Architecture
 from lockstep.models.families import read_architecture
 from lockstep.models.loading import WEIGHTS, architecture_of
@@ -44,7 +45,7 @@ __all__ = [
 def open_model(model: str | Path, device: torch.device, weights: str = "exact") -> Checkpoint:
     """A hub name or a folder, or random `weights` on `device` for a config file."""
     return (
-        RandomCheckpoint(read_json(Path(model)), device, weights) if Path(model).is_file() else Checkpoint.open(model)
+        RandomCheckpoint(read_json(Path(model)), device, weights) if Path(model).is_file() else open_checkpoint(model)
     )
 
 
@@ -59,7 +60,7 @@ class Shape:
         """Of a hub name, a folder or a config file."""
         if Path(model).is_file():
             return cls(read_architecture(read_json(Path(model))))
-        return cls(architecture_of(Checkpoint.open(model)))
+        return cls(architecture_of(open_checkpoint(model)))
 
     @property
     def vocab_size(self) -> int:
@@ -81,8 +82,7 @@ class Shape:
 
     def cache_values(self) -> int:
         """How many numbers the KV cache holds for a token."""
-        config = self.architecture.config
-        return 2 * len(config.layers) * config.kv_heads * config.head_dim
+        return sum(2 * layer.kv_heads * layer.head_dim for layer in self.architecture.config.attentions)
 
 
 def fused_sampler(

@@ -9,14 +9,14 @@ import typer
 
 from lockstep.apps.cli.console import note, show
 from lockstep.apps.cli.groups import Without
-from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.options import LoadFlags
 
 _SET_HERE = ("weights", "compile", "max_batch", "enable_prefix_caching", "draft", "draft_weights", "tensor_parallel")
 _DEFAULT_MODES = {"cpu": "eager,aot", "cuda": "eager,default,reduce-overhead,max-autotune"}
 
 
 def bench(
-    load: Annotated[LoadOptions, Without(*_SET_HERE)],
+    load: Annotated[LoadFlags, Without(*_SET_HERE)],
     weights: Annotated[str, typer.Option(help="Weight formats, with commas between.")] = "exact,int8",
     compile: Annotated[
         str | None, typer.Option(help="Compile modes. If unset: eager,aot on a CPU, and all but aot on a GPU.")

@@ -11,24 +11,23 @@ from lockstep.apps.batch.tasks import completion_of
 from lockstep.apps.batch.text import STANDARD_INPUT, sound_lines
 from lockstep.apps.cli.console import describe, note
 from lockstep.apps.cli.groups import Without
-from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.replies import show_json, show_stream, summarise
-from lockstep.apps.cli.sampling import Json, SamplingOptions, System
+from lockstep.apps.cli.sampling import Json, SamplingFlags, System
 
 _Message = dict[str, str]
-_UNTIL_THE_CONTEXT_FILLS = 1 << 30
 
 
 def chat(
     *,
     system: System = None,
     json: Json = False,
-    sampling: Annotated[SamplingOptions, Without("top_logprobs", "logprobs_mode", "truncate_prompt_tokens")],
-    load: LoadOptions,
+    sampling: Annotated[SamplingFlags, Without("top_logprobs", "logprobs_mode", "truncate_prompt_tokens")],
+    load: LoadFlags,
 ) -> None:
     """Talk with a model. Ctrl-C cancels a reply, /clear forgets the conversation and Ctrl-D ends it."""
     load.check_readable_by_all(STANDARD_INPUT)
-    params, interactive = sampling.params(_UNTIL_THE_CONTEXT_FILLS), sys.stdin.isatty()
+    params, interactive = sampling.params(default_max_tokens=None), sys.stdin.isatty()
     with load.engine() as engine:
         conversation = _Conversation(engine, params, [] if system is None else [_message("system", system)], json)
         conversation.check()
@@ -77,8 +76,8 @@ class _Conversation:
 
     def _fitting(self, turns: list[_Message]) -> list[_Message]:
         """The latest turns that leave room for a reply."""
-        capacity = self.engine.stats()["max_seq_len"]
-        room = capacity - max(1, min(self.params.max_tokens, capacity // 4))
+        capacity, most = self.engine.stats()["default_seq_len"], self.params.max_tokens
+        room = capacity - max(1, capacity // 4 if most is None else min(most, capacity // 4))
         if not self._fits(turns, room):
             # Dropping a turn makes the cached prefix useless, so enough go to last for a while.
             while len(turns) > 1 and not self._fits(turns, room * 3 // 4):

@@ -8,10 +8,10 @@ import typer
 from lockstep.apps.batch.tasks import Generate
 from lockstep.apps.batch.text import STANDARD_INPUT, read_text
 from lockstep.apps.cli.console import describe, note, show
-from lockstep.apps.cli.jobs import JobOptions, run_job
-from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.jobs import JobFlags, run_job
+from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.replies import show_json, show_stream, summarise
-from lockstep.apps.cli.sampling import Chat, Json, SamplingOptions, System, TaskMask, Unidirectional, method_flag
+from lockstep.apps.cli.sampling import Chat, Json, SamplingFlags, System, TaskMask, Unidirectional, method_flag
 
 
 def generate(
@@ -20,15 +20,15 @@ def generate(
     chat: Chat = False,
     system: System = None,
     json: Json = False,
-    sampling: SamplingOptions,
+    sampling: SamplingFlags,
     n: Annotated[int, method_flag("Samples of each prompt. They share its prefill.", "--n", "-n", min=1)] = 1,
     beams: Annotated[int | None, method_flag("Search with this many beams, up to --max-batch.", min=1)] = None,
     length_penalty: Annotated[float, method_flag("A beam's score is its log-probability / length ** this.")] = 1.0,
     fill: Annotated[bool, method_flag("GLM: fill the prompt's `[MASK]`, or one appended to it.", "--fill")] = False,
     task_mask: TaskMask = False,
     unidirectional: Unidirectional = False,
-    job: JobOptions,
-    load: LoadOptions,
+    job: JobFlags,
+    load: LoadFlags,
 ) -> None:
     """Continue a prompt, or every row of a file."""
     task = Generate(
@@ -55,7 +55,7 @@ def generate(
         note(f"{summarise(completions[0])}; {describe(engine.stats())}")
 
 
-def _read_prompt(prompt: str | None, load: LoadOptions) -> str:
+def _read_prompt(prompt: str | None, load: LoadFlags) -> str:
     if prompt is not None and prompt != "-":
         return prompt
     if prompt is None and sys.stdin.isatty():

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
@@ -21,29 +21,70 @@ class Without:
         self.fields = fields
 
 
+class FieldsOf:
+    """In a group, `Annotated[dict, FieldsOf(Settings)]` stands for those settings' flags, and gets their values."""
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     """`command` with the flat signature that Typer reads. It is still called with whole dataclasses."""
     flat: list[inspect.Parameter] = []
-    groups: dict[str, tuple[Any, list[str]]] = {}
+    groups: dict[str, type] = {}
     for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
-        annotation = parameter.annotation
-        kind, *marks = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
+        kind, *marks = _split(parameter.annotation)
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             left_out = {field for mark in marks if isinstance(mark, Without) for field in mark.fields}
-            fields = [field for field in inspect.signature(kind).parameters.values() if field.name not in left_out]
-            groups[name] = kind, [field.name for field in fields]
-            flat += fields
+            groups[name] = kind
+            flat += [flag for flag in flags_of(kind) if flag.name not in left_out]
         else:
             flat.append(parameter)
+    own = inspect.signature(command).parameters.keys() - groups.keys()
 
     @functools.wraps(command)
     def expanded(**values: Any) -> None:
-        built = {
-            name: kind(**{field: values.pop(field) for field in fields}) for name, (kind, fields) in groups.items()
-        }
-        command(**values, **built)
+        direct = {name: values.pop(name) for name in own}
+        command(**direct, **{name: kind(**_take(kind, values)) for name, kind in groups.items()})
 
     signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat])
     expanded.__signature__ = signature  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return expanded
+
+
+def flags_of(kind: Any) -> Iterator[inspect.Parameter]:
+    """The flags of a dataclass: its fields that are annotated for Typer, and the library's settings that have help."""
+    for field in dataclasses.fields(kind):
+        annotation, marks = field.type, _split(field.type)[1:]
+        if nested := _nested(field):
+            yield from flags_of(nested)
+        elif marks or field.metadata.get("help"):
+            annotation = annotation if marks else _flag_for(field)
+            yield inspect.Parameter(
+                field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation
+            )
+
+
+def _flag_for(setting: dataclasses.Field[Any]) -> Any:
+    """Of a setting's types, the first is the one to parse. A switch that is off by default has no `--no-` form."""
+    kind: Any = (get_args(setting.type) or [setting.type])[0]
+    names = [f"--{setting.name.replace('_', '-')}"] * (setting.default is False)
+    option = panel(setting.metadata["group"] or "Model")(setting.metadata["help"], *names)
+    return Annotated[kind | None if setting.default is None else kind, option]
+
+
+def _take(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of the group `kind`, which are removed from `values`."""
+    taken = {field.name: values.pop(field.name) for field in dataclasses.fields(kind) if field.name in values}
+    return taken | {
+        field.name: _take(nested, values) for field in dataclasses.fields(kind) if (nested := _nested(field))
+    }
+
+
+def _nested(field: dataclasses.Field[Any]) -> type | None:
+    return next((mark.kind for mark in _split(field.type)[1:] if isinstance(mark, FieldsOf)), None)
+
+
+def _split(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)

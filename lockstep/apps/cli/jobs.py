@@ -21,13 +21,13 @@ from lockstep.apps.batch.tasks import Task
 from lockstep.apps.batch.text import STANDARD_INPUT, name_of, read_lines
 from lockstep.apps.cli.console import describe, is_first_rank, note, progress_bar, show
 from lockstep.apps.cli.groups import panel
-from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.options import LoadFlags
 
 _flag = panel("Files")
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobOptions:
+class JobFlags:
     input: Annotated[Path | None, _flag("A file with a row on each line, or - for a pipe.", "--input", "-i")] = None
     input_format: Annotated[InputFormat, _flag("auto goes by the file's name and first line.")] = "auto"
     output: Annotated[Path | None, _flag("JSON Lines to write: standard output, if unset.", "--output", "-o")] = None
@@ -46,7 +46,7 @@ class JobOptions:
             raise ValueError("give --resume or --force, not both")
 
 
-def run_job(task: Task, job: JobOptions, load: LoadOptions, also_read: Path | None = None) -> None:
+def run_job(task: Task, job: JobFlags, load: LoadFlags, also_read: Path | None = None) -> None:
     assert job.input is not None
     _check_ranks(job, load)
     with ExitStack() as stack:
@@ -83,7 +83,7 @@ def run_job(task: Task, job: JobOptions, load: LoadOptions, also_read: Path | No
 
 
 @contextmanager
-def _running(task: Task, rows: Iterator[Row], job: JobOptions, load: LoadOptions) -> Iterator[Results]:
+def _running(task: Task, rows: Iterator[Row], job: JobFlags, load: LoadFlags) -> Iterator[Results]:
     """Load the model, here or on Ray's workers."""
     if job.ray:
         from lockstep.apps.ray.actors import engine_actors
@@ -93,21 +93,18 @@ def _running(task: Task, rows: Iterator[Row], job: JobOptions, load: LoadOptions
             engine_actors(task, load.arguments(), job.ray_workers, job.ray_address) as actors,
         ):
             note(f"{actors.count} Ray workers, {describe(actors.stats)}")
-            with closing(run_concurrently(rows, actors.run, actors.width)) as results:
+            with closing(run_concurrently(rows, actors.start, actors.width)) as results:
                 yield results
         return
     with load.engine() as engine:
         task.check(engine)
         note(describe(engine.stats()))
-        if load.tensor_parallel:  # Threads would give the rows to each rank's engine in another order.
-            results = run_in_step(rows, partial(task.start, engine), load.max_batch)
-        else:
-            results = run_concurrently(rows, partial(task.run, engine), load.max_batch)
-        with closing(results):
+        pipeline = run_in_step if load.tensor_parallel else run_concurrently
+        with closing(pipeline(rows, partial(task.start, engine), load.max_batch)) as results:
             yield results
 
 
-def _check_ranks(job: JobOptions, load: LoadOptions) -> None:
+def _check_ranks(job: JobFlags, load: LoadFlags) -> None:
     assert job.input is not None
     load.check_readable_by_all(job.input)
     if load.tensor_parallel and job.ray:

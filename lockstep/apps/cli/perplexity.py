@@ -9,7 +9,7 @@ import typer
 from lockstep.apps.batch.records import to_json
 from lockstep.apps.batch.text import read_text
 from lockstep.apps.cli.console import progress_bar, show
-from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.sampling import Json, TaskMask, Unidirectional
 
 
@@ -17,12 +17,12 @@ def perplexity(
     file: Annotated[Path | None, typer.Argument(help="A text file, or - for standard input.")] = None,
     *,
     input: Annotated[Path | None, typer.Option("--input", "-i", help="The same, as a flag.")] = None,
-    window: Annotated[int | None, typer.Option(help="Tokens in a window: --max-seq-len, if unset.")] = None,
+    window: Annotated[int | None, typer.Option(help="Tokens in a window: --max-seq-len or 2048, if unset.")] = None,
     stride: Annotated[int | None, typer.Option(help="Tokens between windows: half a window, if unset.")] = None,
     json: Json = False,
     task_mask: TaskMask = False,
     unidirectional: Unidirectional = False,
-    load: LoadOptions,
+    load: LoadFlags,
 ) -> None:
     """Measure the perplexity of a text of any length, with a sliding window."""
     path = file or input

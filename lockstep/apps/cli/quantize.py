@@ -9,13 +9,13 @@ from lockstep import save_quantized
 from lockstep.apps.batch.records import to_json
 from lockstep.apps.cli.console import note, show
 from lockstep.apps.cli.groups import Without
-from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.sampling import Json
 
 
 def quantize(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write. It appears only when whole.")],
-    load: Annotated[LoadOptions, Without("weights", "tensor_parallel")],
+    load: Annotated[LoadFlags, Without("weights", "tensor_parallel")],
     weights: Annotated[str, typer.Option(help="int8 or int4.")] = "int8",
     force: Annotated[bool, typer.Option("--force", help="Replace a model that is in that folder.")] = False,
     json: Json = False,

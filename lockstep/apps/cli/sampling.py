@@ -1,6 +1,6 @@
 """The fields of `SamplingParams` as flags, and the flags that shape a prompt."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +8,7 @@ import typer
 
 from lockstep import SamplingParams
 from lockstep.apps.batch.text import read_text
-from lockstep.apps.cli.groups import panel
+from lockstep.apps.cli.groups import FieldsOf, panel
 
 _sampling, _stopping, method_flag = panel("Sampling"), panel("Stopping"), panel("Decoding methods")
 
@@ -22,50 +22,36 @@ Unidirectional = Annotated[bool, method_flag("GLM: read the context causally. Ne
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingOptions:
-    """`SamplingParams` checks the values."""
+class SamplingFlags:
+    """`SamplingParams` defines most of the flags, and checks all values. The others here need parsing."""
 
-    temperature: Annotated[float, _sampling("0 is greedy.")] = 1.0
-    top_k: Annotated[int, _sampling("Keep this many of the likeliest tokens. 0 keeps all.")] = 0
-    top_p: Annotated[float, _sampling("Keep the likeliest tokens up to this much probability.")] = 1.0
-    min_p: Annotated[float, _sampling("Keep tokens with at least this share of the best one's probability.")] = 0.0
-    seed: Annotated[int | None, _sampling("Makes the output repeatable.")] = None
-    repetition_penalty: Annotated[float, _sampling("Above 1, discourages tokens seen before.")] = 1.0
-    presence_penalty: Annotated[float, _sampling("Taken from the logit of each token already generated.")] = 0.0
-    frequency_penalty: Annotated[float, _sampling("The same, for each time that it was generated.")] = 0.0
-    no_repeat_ngram_size: Annotated[int, _sampling("Never repeat a run of this many tokens.")] = 0
+    plain: Annotated[dict[str, Any], FieldsOf(SamplingParams)] = field(default_factory=dict)
     logit_bias: Annotated[list[str] | None, _sampling("ID=BIAS, added to a token's logit. Repeatable.")] = None
-    top_logprobs: TopLogprobs = 0
-    logprobs_mode: Annotated[str, _sampling("raw, tempered or processed.")] = "raw"
 
-    max_tokens: Annotated[int | None, _stopping("The most new tokens: 128 if unset, and no limit in chat.")] = None
-    min_tokens: Annotated[int, _stopping("Hold back end tokens until there are this many.")] = 0
+    max_tokens: Annotated[int | None, _stopping("The most new tokens: 128 if unset, and more in chat.")] = None
     stop: Annotated[list[str] | None, _stopping("Stop at this text. Repeatable.")] = None
     stop_token_ids: Annotated[str | None, _stopping("Stop at any of these ids, like 13,198.")] = None
     stop_sequences: Annotated[list[str] | None, _stopping("Stop at this run of ids, like 13,198. Repeatable.")] = None
-    ignore_eos: Annotated[bool, _stopping("Go on past the model's end token.", "--ignore-eos")] = False
-    timeout: Annotated[float | None, _stopping("Stop after this many seconds.")] = None
-    truncate_prompt_tokens: Annotated[int | None, _stopping("Keep only this many from the prompt's end.")] = None
 
     dola_layers: DolaLayers = None
     json_schema: Annotated[str | None, method_flag("Write JSON that fits this schema: JSON, or a file of it.")] = None
-    regex: Annotated[str | None, method_flag("Write text that matches this regular expression.")] = None
 
     @property
     def schema_file(self) -> Path | None:
         inline = self.json_schema is None or self.json_schema.lstrip().startswith(("{", "["))
         return None if inline else Path(str(self.json_schema))
 
-    def params(self, default_max_tokens: int = SamplingParams.max_tokens) -> SamplingParams:
+    def params(self, default_max_tokens: int | None = SamplingParams.max_tokens) -> SamplingParams:
         parsed: dict[str, Any] = {
             "max_tokens": default_max_tokens if self.max_tokens is None else self.max_tokens,
             "logit_bias": dict(map(_bias, self.logit_bias)) if self.logit_bias else None,
+            "stop": self.stop,
             "stop_token_ids": _integers("--stop-token-ids", self.stop_token_ids or ""),
             "stop_sequences": [_integers("--stop-sequences", ids) for ids in self.stop_sequences or ()],
             "dola_layers": parse_dola_layers(self.dola_layers),
             "json_schema": read_text(self.schema_file) if self.schema_file else self.json_schema,
         }
-        return SamplingParams(**asdict(self) | parsed)
+        return SamplingParams(**self.plain | parsed)
 
 
 def parse_dola_layers(text: str | None) -> str | list[int] | None:

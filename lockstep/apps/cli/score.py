@@ -9,8 +9,8 @@ from lockstep import Engine, Score
 from lockstep.apps.batch.records import choice_fields, to_json
 from lockstep.apps.batch.tasks import Evaluate
 from lockstep.apps.cli.console import show
-from lockstep.apps.cli.jobs import JobOptions, run_job
-from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.jobs import JobFlags, run_job
+from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.sampling import (
     Chat,
     DolaLayers,
@@ -35,8 +35,8 @@ def score(
     dola_layers: DolaLayers = None,
     task_mask: TaskMask = False,
     unidirectional: Unidirectional = False,
-    job: JobOptions,
-    load: LoadOptions,
+    job: JobFlags,
+    load: LoadFlags,
 ) -> None:
     """Give the log-probability of a continuation, of each of several choices, or of every row of a file."""
     task = Evaluate(
@@ -50,7 +50,7 @@ def score(
         raise ValueError("give either a context and a continuation, or --input")
 
     with load.engine() as engine:
-        scores = task.scores(engine, task.prompt({"prompt": context}), continuations)
+        scores = task.scores(engine, task.prompt({"prompt": context}), continuations).result()
         if json:
             show(to_json(choice_fields(scores) if len(scores) > 1 else asdict(scores[0])))
         elif len(scores) == 1:

@@ -8,19 +8,19 @@ from typing import Annotated
 import typer
 
 from lockstep.apps.cli.console import describe, note
-from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.options import LoadFlags
 
 _EXTRA = {"anyio", "fastapi", "prometheus_client", "pydantic", "pydantic_core", "starlette", "uvicorn"}
 
 
 def serve(
-    load: LoadOptions,
+    load: LoadFlags,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all of them.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="LOCKSTEP_API_KEY", help="Require this bearer token.")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The name that clients use: --model, if unset.")] = None,
     max_body_bytes: Annotated[int, typer.Option(help="A larger request gets 413.")] = 4 << 20,
-    max_queue: Annotated[int, typer.Option(help="Sequences that may wait for a slot. More get 429.")] = 256,
+    max_queue: Annotated[int, typer.Option(help="Sequences that may wait for their turn. More get 429.")] = 256,
     drain_seconds: Annotated[int, typer.Option(help="How long requests may go on after SIGTERM.")] = 30,
 ) -> None:
     """Serve the OpenAI protocol under /v1."""

@@ -5,14 +5,15 @@ A Ray Data job cannot stream from a file or a pipe that only the driver can read
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from lockstep.apps.batch.rows import Fields, Row
-from lockstep.apps.batch.tasks import Task
+from lockstep.apps.batch.rows import Row
+from lockstep.apps.batch.tasks import Pending, Task
 from lockstep.apps.ray.cluster import connect
 from lockstep.apps.ray.placement import place
 from lockstep.apps.ray.worker import EngineWorker, worker_options
@@ -22,21 +23,21 @@ RETRIES = 5
 
 
 class Actors:
-    """`width` threads may call `run` at once, which fills the batch of every engine."""
+    """With `width` rows running at once, the batch of every engine is full."""
 
     def __init__(self, handles: list[Any], max_batch: int) -> None:
         self.count, self.width = len(handles), len(handles) * max_batch
         self.stats: dict[str, Any] = _wait([handle.stats.remote() for handle in handles])[0]
-        self._free_slots: SimpleQueue[Any] = SimpleQueue()
+        self._free_places: SimpleQueue[Any] = SimpleQueue()
         for handle in handles * max_batch:
-            self._free_slots.put(handle)
+            self._free_places.put(handle)
 
-    def run(self, row: Row) -> Fields:
-        handle = self._free_slots.get()
-        try:
-            return _wait(handle.run.remote(row))
-        finally:
-            self._free_slots.put(handle)
+    def start(self, row: Row) -> Pending:
+        handle = self._free_places.get()
+        call = handle.run.remote(row)
+        future = call.future()
+        future.add_done_callback(lambda _: self._free_places.put(handle))
+        return Pending([future], partial(_wait, call))
 
 
 @contextmanager

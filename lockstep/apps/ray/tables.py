@@ -35,7 +35,7 @@ class TableWorker:
         read = [name for name in table.column_names if name in (*_INPUTS, self._row_number)]
         rows = map(self._row, table.select(read).to_pylist() if read else [{}] * len(table))
         width = self._worker.stats()["max_batch"]
-        results = [result for _, result in run_concurrently(rows, self._worker.run, width)]
+        results = [result for _, result in run_concurrently(rows, self._worker.start, width)]
 
         types = self._result_types(table) | {"error": pa.string()}
         table = table.rename_columns(list(echo(Row(0, 0, dict.fromkeys(table.column_names)), types)))

@@ -7,7 +7,7 @@ from typing import Any
 
 from lockstep import Engine
 from lockstep.apps.batch.rows import Fields, Row
-from lockstep.apps.batch.tasks import Task
+from lockstep.apps.batch.tasks import Pending, Task
 
 
 class EngineWorker:
@@ -22,7 +22,10 @@ class EngineWorker:
         return self._engine().stats()
 
     def run(self, row: Row) -> Fields:
-        return self._task.run(self._engine(), row)
+        return self.start(row).result()
+
+    def start(self, row: Row) -> Pending:
+        return self._task.start(self._engine(), row)
 
     def _engine(self) -> Engine:
         with self._loading:

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from lockstep import Engine
+from lockstep import Engine, EngineClosedError
 from lockstep.apps.server.choices import ChatChoice, Choice, TextChoice
 from lockstep.apps.server.errors import ApiError
 from lockstep.apps.server.queries import ChatQuery, Query, TextQuery
@@ -66,7 +66,7 @@ def create_app(engine: Engine, settings: Settings | None = None) -> FastAPI:
     async def health() -> dict[str, str]:
         try:
             engine.stats()
-        except RuntimeError as error:
+        except EngineClosedError as error:
             raise ApiError(503, str(error)) from None
         return {"status": "ok"}
 

@@ -10,15 +10,18 @@ from lockstep import Completion, Engine
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _ENGINE_GAUGES = {
-    "running": "Sequences that hold a slot",
-    "queued": "Sequences that wait for a slot",
-    "free_slots": "Slots that no sequence holds",
+    "running": "Requests that have been admitted",
+    "queued": "Requests that wait for their turn",
+    "free_slots": "How many more sequences could step together",
+    "kv_cache_memory_bytes": "The size of the KV cache",
+    "kv_cache_used_bytes": "The part of the KV cache that running sequences hold",
 }
 _ENGINE_COUNTERS = {
     "prefill_tokens": "Prompt tokens that were computed",
     "reused_tokens": "Prompt tokens that were found in the cache",
     "drafted": "Tokens that a draft proposed",
     "accepted": "Proposed tokens that were kept",
+    "preempted": "Sequences that gave up their part of the KV cache",
 }
 
 

@@ -14,11 +14,6 @@ MAX_TOP_LOGPROBS = 20
 
 Prompt = str | list[int] | list[dict[str, Any]]
 
-_PASSED_ON = (
-    "temperature", "seed", "presence_penalty", "frequency_penalty", "top_k", "min_p", "min_tokens",
-    "repetition_penalty", "no_repeat_ngram_size", "ignore_eos", "stop_token_ids", "truncate_prompt_tokens",
-)  # fmt: skip
-
 
 class _Object(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
@@ -139,7 +134,7 @@ class Query(_Object):
 
     @property
     def token_limit(self) -> int | None:
-        """None for as many tokens as fit."""
+        """It is None if the client names no limit."""
         raise NotImplementedError
 
     @property
@@ -151,18 +146,27 @@ class Query(_Object):
     def echoes(self) -> bool:
         return False
 
-    def sampling_params(self, max_seq_len: int) -> SamplingParams:
+    def sampling_params(self) -> SamplingParams:
+        """A field goes to the engine as it is if `SamplingParams` has one of its name, unless it is converted here."""
         schema = self.response_format.definition
-        return SamplingParams(
-            max_tokens=max_seq_len if self.token_limit is None else self.token_limit,
-            top_p=self.top_p or 1e-9,  # The protocol allows 0, which leaves the best token.
-            stop=self.stop,
-            logit_bias=self.logit_bias or None,
-            top_logprobs=self.alternatives or 0,
-            json_schema=self.structured_outputs.definition if schema is None else schema,
-            regex=self.structured_outputs.regex,
-            **{name: getattr(self, name) for name in _PASSED_ON},
+        shared = Query.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+        converted: dict[str, Any] = {
+            "max_tokens": self.token_limit,
+            "top_p": self.top_p or 1e-9,  # The protocol allows 0, which leaves the best token.
+            "logit_bias": self.logit_bias or None,
+            "top_logprobs": self.alternatives or 0,
+            "json_schema": self.structured_outputs.definition if schema is None else schema,
+            "regex": self.structured_outputs.regex,
+        }
+        return SamplingParams(**{name: getattr(self, name) for name in shared} | converted)
+
+    def field_for(self, param: str | None) -> str | None:
+        """The field of this query that an argument of the engine came from."""
+        grammar = "response_format" if self.response_format.json_schema else "structured_outputs"
+        names = {"prompt": ["prompt", "messages"], "json_schema": [grammar], "regex": [grammar]}.get(
+            str(param), [param]
         )
+        return next((name for name in names if name in self.model_fields_set), None)
 
 
 class TextQuery(Query):

@@ -1,10 +1,17 @@
 """Starts the sequences that a query asks for, and gathers their chunks."""
 
 import asyncio
-from dataclasses import replace
 from typing import Self
 
-from lockstep import AsyncStream, Chunk, Completion, SamplingParams
+from lockstep import (
+    ArgumentError,
+    AsyncStream,
+    Chunk,
+    Completion,
+    EngineClosedError,
+    PromptTooLongError,
+    SamplingParams,
+)
 from lockstep.apps.server import logprobs
 from lockstep.apps.server.choices import Echo
 from lockstep.apps.server.errors import ApiError
@@ -36,11 +43,15 @@ class Sequences:
     async def start(self) -> None:
         service = self._service
         try:
-            params = await service.off_loop(self._query.sampling_params, service.max_seq_len)
+            params = await service.off_loop(self._query.sampling_params)
             for prompt in self._query.prompts:
                 await service.off_loop(self._submit, prompt, params)
         except (ValueError, TypeError) as error:
-            raise self._refusal(str(error)) from None
+            param = self._query.field_for(error.param if isinstance(error, ArgumentError) else None)
+            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+            raise ApiError(400, str(error), param, code) from None
+        except EngineClosedError as error:
+            raise ApiError(503, str(error)) from None
         self._readers = [asyncio.create_task(self._read(*entry)) for entry in enumerate(self._streams)]
 
     @property
@@ -70,19 +81,13 @@ class Sequences:
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
     def _submit(self, prompt: Prompt, params: SamplingParams) -> None:
-        """Blocks: it tokenises, compiles the grammar and scores."""
-        engine, query, echo, samples = self._service.engine, self._query, Echo(), [params]
+        """This blocks, since it tokenises, compiles the grammar and scores."""
+        engine, query = self._service.engine, self._query
         if query.alternatives is not None:
             self._service.vocabulary.token(0)  # Without a tokenizer, this is refused before the reply begins.
-        if query.n > 1 or query.echoes:
-            # With no time allowed, nothing is queued or computed, but each sample's seed and the prompt's ids are told.
-            planned = engine.generate_batch([prompt], replace(params, timeout=0), query.n)
-            samples = [replace(params, seed=sample.seed) for sample in planned]
-            if query.echoes:
-                echo = self._echo(prompt, planned[0].prompt_token_ids)
-        for sample in samples:
-            self._streams.append(engine.astream(prompt, sample))
-            self.echoes.append(echo)
+        echo = self._echo(prompt, engine.prompt_token_ids(prompt, params)) if query.echoes else Echo()
+        self._streams += engine.astream_samples(prompt, params, query.n)
+        self.echoes += [echo] * query.n
 
     def _echo(self, prompt: Prompt, ids: list[int]) -> Echo:
         engine, query = self._service.engine, self._query
@@ -91,11 +96,6 @@ class Sequences:
             return Echo(text)
         score = engine.score(ids[:1], ids[1:], top_logprobs=query.alternatives)
         return Echo(text, logprobs.for_prompt(self._service.vocabulary, text, ids[0], score))
-
-    def _refusal(self, message: str) -> ApiError:
-        """The engine's messages name the argument, most often first."""
-        param = next((word for word in message.split()[:6] if word in self._query.model_fields_set), None)
-        return ApiError(400, message, param, "context_length_exceeded" if "max_seq_len" in message else None)
 
     async def _read(self, index: int, stream: AsyncStream) -> None:
         unsent: list[Chunk] = []

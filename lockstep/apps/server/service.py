@@ -43,7 +43,7 @@ class Service:
         self.max_seq_len: int = stats["max_seq_len"]
         self._admitted, self._capacity = 0, stats["max_batch"] + settings.max_queue
         self.metrics.admitted.set_function(lambda: self._admitted)
-        # A thread that scores waits for a slot. With one for each request, it holds up no other.
+        # A thread that scores waits for its turn. With one for each request, it holds up no other.
         self._threads = anyio.CapacityLimiter(self._capacity)
 
     @property

@@ -3,74 +3,35 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from lockstep.kernels.ops.sample import MODES
-from lockstep.support.checks import check_choice, flag, integer, items, number, token_ids
+from lockstep.support.checks import (
+    Check,
+    check_choice,
+    check_settings,
+    flag,
+    integer,
+    items,
+    number,
+    one_of,
+    optional,
+    setting,
+    token_ids,
+)
+from lockstep.support.errors import blaming
 
-MAX_STOPS = 256  # Strings, and also id sequences.
-MAX_STOP_LENGTH = 1024  # Characters or ids.
-MAX_GRAMMAR_LENGTH = 1 << 18  # Characters of a regex, or of a schema as JSON.
+MAX_STOPS = 256  # This limits the stop strings, and also the stop sequences.
+MAX_STOP_LENGTH = 1024  # It counts characters or ids.
+MAX_GRAMMAR_LENGTH = 1 << 18  # It counts the characters of a regex, or of a schema as JSON.
 MAX_SCHEMA_DEPTH = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How to choose tokens, when to stop and what to return. docs/api.md describes each field."""
-
-    max_tokens: int = 128
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_k: int | None = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    timeout: float | None = None
-    truncate_prompt_tokens: int | None = None
-
-    stop: str | Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    stop_sequences: Sequence[Sequence[int]] = ()
-    ignore_eos: bool = False
-
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
-    no_repeat_ngram_size: int = 0
-    dola_layers: str | Sequence[int] | None = None
-    json_schema: Mapping[str, Any] | str | None = field(default=None, hash=False)
-    regex: str | None = None
-    logits_processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = ()
-    stopping_criteria: Sequence[Callable[[Tensor, Tensor], Any]] = ()
-
-    top_logprobs: int = 0
-    logprobs_mode: str = "raw"
-    return_logits: bool = False
-    return_scores: bool = False
-    return_hidden_states: bool = False
-    return_attentions: bool = False
-
-    def __post_init__(self) -> None:
-        for name, check in _CHECKS.items():
-            object.__setattr__(self, name, check(name, getattr(self, name)))
-        if self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
-        if self.json_schema is not None and self.regex is not None:
-            raise ValueError("give json_schema or regex, not both")
-
-
-_Check = Callable[[str, Any], Any]
-
-
-def _optional(check: _Check, default: object = None) -> _Check:
-    return lambda name, value: default if value is None else check(name, value)
-
-
-def _positive(most: float) -> _Check:
+def _positive(most: float) -> Check:
     def check(name: str, value: Any) -> float:
         if number(name, value, 0, most) == 0:
             raise ValueError(f"{name} must be more than 0")
@@ -157,39 +118,57 @@ def _callables(name: str, value: Any) -> tuple[Callable[..., Any], ...]:
     return functions
 
 
-def _mode(name: str, value: Any) -> str:
-    check_choice(name, value, MODES)
-    return value
+_sampling, _stopping, _method = (
+    partial(setting, group=group) for group in ("Sampling", "Stopping", "Decoding methods")
+)
+_at_least_0 = partial(number, least=0)
 
 
-_CHECKS: dict[str, _Check] = {
-    "max_tokens": integer,
-    "min_tokens": integer,
-    "temperature": lambda name, value: number(name, value, 0),
-    "top_k": _optional(_top_k),
-    "top_p": _positive(1),
-    "min_p": lambda name, value: number(name, value, 0, 1),
-    "seed": _optional(lambda name, value: integer(name, value, -(2**63), 2**64 - 1)),
-    "timeout": _optional(lambda name, value: number(name, value, 0)),
-    "truncate_prompt_tokens": _optional(lambda name, value: integer(name, value, 1)),
-    "stop": _optional(_stop_strings, ()),
-    "stop_token_ids": _optional(lambda name, value: tuple(token_ids(name, value)), ()),
-    "stop_sequences": _optional(_stop_sequences, ()),
-    "ignore_eos": flag,
-    "repetition_penalty": _positive(math.inf),
-    "presence_penalty": number,
-    "frequency_penalty": number,
-    "logit_bias": _optional(_logit_bias),
-    "no_repeat_ngram_size": _optional(integer, 0),
-    "dola_layers": _optional(check_dola_layers),
-    "json_schema": _optional(_json_schema),
-    "regex": _optional(_grammar_text),
-    "logits_processors": _optional(_callables, ()),
-    "stopping_criteria": _optional(_callables, ()),
-    "top_logprobs": integer,
-    "logprobs_mode": _mode,
-    "return_logits": flag,
-    "return_scores": flag,
-    "return_hidden_states": flag,
-    "return_attentions": flag,
-}
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens, when to stop and what to return. docs/api.md describes each field."""
+
+    max_tokens: int | None = setting(128, optional(integer))
+    min_tokens: int = _stopping(0, integer, "Hold back end tokens until there are this many.")
+    temperature: float = _sampling(1.0, _at_least_0, "0 is greedy.")
+    top_k: int | None = _sampling(0, optional(_top_k), "Keep this many of the likeliest tokens. 0 keeps all.")
+    top_p: float = _sampling(1.0, _positive(1), "Keep the likeliest tokens up to this much probability.")
+    min_p: float = _sampling(
+        0.0, partial(_at_least_0, most=1), "Keep tokens with at least this share of the best one's probability."
+    )
+    seed: int | None = _sampling(None, partial(integer, least=-(2**63), most=2**64 - 1), "Makes the output repeatable.")
+    timeout: float | None = _stopping(None, _at_least_0, "Stop after this many seconds.")
+    truncate_prompt_tokens: int | None = _stopping(
+        None, partial(integer, least=1), "Keep only this many from the prompt's end."
+    )
+
+    stop: str | Sequence[str] = setting((), optional(_stop_strings, ()))
+    stop_token_ids: Sequence[int] = setting((), optional(lambda name, value: tuple(token_ids(name, value)), ()))
+    stop_sequences: Sequence[Sequence[int]] = setting((), optional(_stop_sequences, ()))
+    ignore_eos: bool = _stopping(False, flag, "Go on past the model's end token.")
+
+    repetition_penalty: float = _sampling(1.0, _positive(math.inf), "Above 1, discourages tokens seen before.")
+    presence_penalty: float = _sampling(0.0, number, "Taken from the logit of each token already generated.")
+    frequency_penalty: float = _sampling(0.0, number, "The same, for each time that it was generated.")
+    logit_bias: Mapping[int, float] | None = setting(None, _logit_bias, hash=False)
+    no_repeat_ngram_size: int = _sampling(0, optional(integer, 0), "Never repeat a run of this many tokens.")
+    dola_layers: str | Sequence[int] | None = setting(None, check_dola_layers)
+    json_schema: Mapping[str, Any] | str | None = setting(None, _json_schema, hash=False)
+    regex: str | None = _method(None, _grammar_text, "Write text that matches this regular expression.")
+    logits_processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = setting((), optional(_callables, ()))
+    stopping_criteria: Sequence[Callable[[Tensor, Tensor], Any]] = setting((), optional(_callables, ()))
+
+    top_logprobs: int = _sampling(0, integer, "Report this many of the likeliest tokens at each position.")
+    logprobs_mode: str = _sampling("raw", one_of(MODES), "raw, tempered or processed.")
+    return_logits: bool = setting(False, flag)
+    return_scores: bool = setting(False, flag)
+    return_hidden_states: bool = setting(False, flag)
+    return_attentions: bool = setting(False, flag)
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        with blaming("min_tokens"):
+            if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+                raise ValueError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
+        if self.json_schema is not None and self.regex is not None:
+            raise ValueError("give json_schema or regex, not both")

@@ -9,11 +9,11 @@ TopLogprobs = list[tuple[int, float]]
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    """In seconds, from the moment that the request was made."""
+    """Times are in seconds, from the moment that the request was made."""
 
     time_to_first_token: float | None
     total: float
-    tokens_per_second: float | None  # After the first token; None if there were fewer than two.
+    tokens_per_second: float | None  # It counts from the first token on. It is None if there were fewer than two.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,18 +23,18 @@ class Completion:
     text: str
     token_ids: list[int]
     logprobs: list[float]
-    top_logprobs: list[TopLogprobs]  # One list for each token, or none at all if they were not asked for.
+    top_logprobs: list[TopLogprobs]  # It has a list for each token, or is empty if they were not asked for.
     finish_reason: str
     prompt_token_ids: list[int]
     seed: int
     weights_version: int
     timings: Timings = field(compare=False)
     error: Exception | None = None
-    score: float | None = None  # Given by a strategy, such as beam search.
+    score: float | None = None  # A strategy, such as beam search, gives it.
     logits: Tensor | None = field(default=None, compare=False)  # [new, vocab]
     scores: Tensor | None = field(default=None, compare=False)  # [new, vocab]: the logits after all processing
     hidden_states: Tensor | None = field(default=None, compare=False)  # [new, layers + 1, dim]
-    attentions: Tensor | None = field(default=None, compare=False)  # [new, layers, heads, prompt + new - 1]
+    attentions: Tensor | None = field(default=None, compare=False)  # [new, attention layers, heads, prompt + new - 1]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """DoLa: decoding by contrasting the last layer with an earlier one (Chuang et al. 2024)."""
 
-import copy
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -9,14 +8,12 @@ import torch
 from torch import Tensor
 
 from lockstep.engine.methods.generation import Generation
-from lockstep.engine.runner.runner import Outputs
-from lockstep.engine.scheduling.jobs import Rows, Steps
-from lockstep.engine.slots import Slot
+from lockstep.engine.runner.rows import Rows
+from lockstep.engine.scheduling.jobs import Steps
 from lockstep.engine.tokens import processors
-from lockstep.engine.tokens.sampler import Chooser, draw_from
+from lockstep.engine.tokens.sampler import TokenSampler
 from lockstep.models.config import DecoderConfig
-from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.sharding.shard import join_shards
+from lockstep.models.decoder import Decoder
 
 _LOG_PLAUSIBLE = math.log(0.1)  # Tokens less likely than this share of the best one are cut.
 
@@ -36,16 +33,13 @@ def candidate_layers(choice: str | Sequence[int], config: DecoderConfig) -> list
     return layers
 
 
-def final_and_premature(model: TransformerDecoder, states: Tensor, layers: list[int]) -> tuple[Tensor, Tensor]:
-    """For `states` `[layers + 1, dim]`: the logits, and the log-probabilities of the layer that differs most."""
+def final_and_premature(model: Decoder, states: Tensor, layers: list[int]) -> tuple[Tensor, Tensor]:
+    """The logits of `states` `[layers + 1, dim]`, and the log-probabilities of the layer that differs most."""
     # A soft cap belongs to the last layer alone. Without one, a single call reads the weights once.
-    if model._head.softcap:
-        uncapped = copy.copy(model._head)
-        uncapped.softcap = 0.0
-        logits = torch.cat([model._head(states[-1:]), uncapped(states[layers])])
+    if model.config.logit_softcap:
+        logits = torch.cat([model.logits_of(states[-1:]), model.logits_of(states[layers], capped=False)])
     else:
-        logits = model._head(states[[-1, *layers]])
-    logits = join_shards(model, logits, dim=1)
+        logits = model.logits_of(states[[-1, *layers]])
     logprobs = logits.log_softmax(dim=1)
     final, candidates = logprobs[:1], logprobs[1:]
     if len(layers) == 1:
@@ -57,27 +51,26 @@ def final_and_premature(model: TransformerDecoder, states: Tensor, layers: list[
     return logits[:1], candidates[divergences.argmax(), None]
 
 
-def decode_with_dola(generation: Generation, slots: list[Slot], layers: list[int]) -> Steps[None]:
-    [slot], runtime, chooser = slots, generation.runtime, generation.chooser
+def decode_with_dola(generation: Generation, layers: list[int]) -> Steps[None]:
+    runtime, sampler = generation.runtime, generation.sampler
     while generation.finish_reason is None:
-        feed = generation.next_feed(slot)
-        feed.wanted, feed.inspected = 0, 1
+        feed = generation.next_feed()
+        feed.logit_rows, feed.state_rows = 0, 1
         [rows] = yield [feed]
-        logits, premature = final_and_premature(runtime.model, rows.states[0], layers)
-        draw = draw_from(logits, chooser.sampling, len(generation.tokens), runtime.backend)
-        outputs = Outputs(draw.tokens.tolist(), draw.logprobs.tolist(), draw.summary, logits, rows.states)
-        contrast = partial(_contrast, chooser, premature)
-        generation.accept(generation.choose(slot, Rows(outputs, range(1), range(1)), process=contrast))
+        assert rows.hidden is not None
+        logits, premature = final_and_premature(runtime.model, rows.hidden[0], layers)
+        rows = Rows.sampled_from(logits, sampler.sampling, len(generation.tokens), runtime.backend, rows.hidden)
+        generation.sample(rows, process=partial(_contrast, sampler, premature))
 
 
-def _contrast(chooser: Chooser, premature: Tensor, tokens: list[int], logits: Tensor) -> Tensor:
+def _contrast(sampler: TokenSampler, premature: Tensor, tokens: list[int], logits: Tensor) -> Tensor:
     # Masks come before the cut, or they could remove every token that it leaves.
-    final = processors.apply(chooser.masks, tokens, logits.log_softmax(dim=1))
+    final = processors.apply(sampler.masks, tokens, logits.log_softmax(dim=1))
     scores = (final - premature).masked_fill(final < final.max() + _LOG_PLAUSIBLE, -torch.inf)
-    return processors.apply(chooser.adjustments, tokens, scores)
+    return processors.apply(sampler.adjustments, tokens, scores)
 
 
-def contrasted_logits(model: TransformerDecoder, states: Tensor, layers: list[int]) -> Tensor:
-    """For scoring, which leaves the cut out: `[tokens, vocab]` from `states` `[tokens, layers + 1, dim]`."""
+def contrasted_logits(model: Decoder, states: Tensor, layers: list[int]) -> Tensor:
+    """The scores `[tokens, vocab]` of `states` `[tokens, layers + 1, dim]`. Scoring leaves out the cut."""
     pairs = (final_and_premature(model, token_states, layers) for token_states in states)
     return torch.cat([logits.log_softmax(dim=1) - premature for logits, premature in pairs])

@@ -1,38 +1,32 @@
-"""One request to generate: its state, and the moves that every decoding method is made of."""
+"""The job that generates one completion, the moves that every decoding method is made of, and plain decoding."""
 
 import hashlib
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import torch
 
-from lockstep.engine.api.params import SamplingParams
+from lockstep.engine.api.requests import Request
 from lockstep.engine.api.results import Completion
-from lockstep.engine.layout import CAUSAL, Layout
+from lockstep.engine.api.streams import Outlet
+from lockstep.engine.cache.layout import CAUSAL
+from lockstep.engine.cache.sequence import Sequence
+from lockstep.engine.runner.passes import Buffers, Pass
+from lockstep.engine.runner.rows import Rows
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.scheduling.jobs import Feed, Job, Rows, Steps
-from lockstep.engine.slots import Slot
+from lockstep.engine.scheduling.jobs import Feed, Job, Steps
 from lockstep.engine.tokens import processors
 from lockstep.engine.tokens.processors import Processor
-from lockstep.engine.tokens.sampler import Choice, Chooser, sampling_for
+from lockstep.engine.tokens.sampler import Token, TokenSampler, sampling_for
 from lockstep.engine.tokens.stopping import VisibleText
 from lockstep.engine.tokens.transcript import Transcript
-from lockstep.models.inspection import attention_maps
+from lockstep.kernels.ops.convolution import NONE
 
-Method = Callable[["Generation", list[Slot]], Steps[None]]
-
-
-@dataclass(frozen=True)
-class Request:
-    """A checked request."""
-
-    prompt: list[int]
-    params: SamplingParams
-    stop_ids: frozenset[int]
-    limit: int  # New tokens: `max_tokens`, or fewer if the cache fills first.
-    layout: Layout = CAUSAL
-    grammar: Callable[[], Processor] | None = None
+Method = Callable[["Generation"], Steps[None]]
+Grammar = Callable[[], Processor]  # It makes the mask for one sequence.
+_Result = TypeVar("_Result")
 
 
 def derive_seed(seed: int, number: int) -> int:
@@ -40,80 +34,111 @@ def derive_seed(seed: int, number: int) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest()[:8]) >> 1 if number else seed
 
 
-class Generation(Job[Completion]):
-    def __init__(self, runtime: Runtime, request: Request, seed: int, method: Method, group: object = None) -> None:
-        super().__init__(group)
-        self.runtime, self.request, self.seed, self.method = runtime, request, seed, method
-        self.prompt, self.layout, self.params = request.prompt, request.layout, request.params
-        self.tokens = list(request.prompt)  # The prompt and every token so far.
-        self.finish_reason: str | None = None if request.limit else "length"
+class Decoding(Job[_Result]):
+    """A job that continues a prompt, along one path or along several."""
+
+    raises = True  # Unless this is unset, a failure is raised to the caller and not only noted in the completion.
+
+    def __init__(
+        self, runtime: Runtime, request: Request, grammar: Grammar | None, seed: int, family: Hashable = None
+    ) -> None:
+        super().__init__(family)
+        self.runtime, self.request, self.seed, self._grammar = runtime, request, seed, grammar
+        self.prompt, self.params, self.outlet = request.prompt, request.params, Outlet()
         self.started = time.perf_counter()
         self.deadline = None if self.params.timeout is None else self.started + self.params.timeout
-        self.transcript = Transcript(runtime, self.params, self.new_text(), self.started)
-        self.chooser = self.new_chooser(seed)
+
+    def new_sequence(self) -> Sequence:
+        return Sequence(self.runtime.cache, self.owner, self.prompt, self.request.layout)
 
     def new_text(self) -> VisibleText:
         return VisibleText(self.runtime.tokenizer, self.prompt, self.params, self.request.stop_ids)
 
-    def new_chooser(self, seed: int) -> Chooser:
+    def new_transcript(self, outlet: Outlet) -> Transcript:
+        return Transcript(self.runtime, self.params, self.new_text(), self.started, outlet)
+
+    def new_sampler(self, seed: int) -> TokenSampler:
         masks = processors.masks(self.params, len(self.prompt), self.request.stop_ids)
-        masks += [self.request.grammar()] if self.request.grammar else []
+        masks += [self._grammar()] if self._grammar else []
         sampling = sampling_for(self.params, seed, self.runtime.vocab_size)
-        return Chooser(self.params, sampling, masks, len(self.prompt), self.runtime)
+        return TokenSampler(self.params, sampling, masks, len(self.prompt), self.runtime)
 
-    def steps(self, slots: list[Slot]) -> Steps[Completion]:
-        if self.finish_reason is None:
-            yield from self.method(self, slots)
-        assert self.finish_reason is not None
-        return self.complete(self.finish_reason)
-
-    def interrupted(self, reason: str, error: Exception | None) -> Completion:
-        return self.complete(reason, error)
-
-    def complete(self, reason: str, error: Exception | None = None) -> Completion:
-        return self.transcript.finish(reason, prompt_token_ids=list(self.prompt), seed=self.seed, error=error)
-
-    @property
-    def room(self) -> int:
-        return self.request.limit - len(self.transcript)
-
-    def next_feed(self, slot: Slot) -> Feed:
-        """The whole prompt at first, and then the latest token."""
-        first = len(self.tokens) == len(self.prompt)
-        start = 0 if first else len(self.tokens) - 1
-        inspected = self.params.return_hidden_states or self.params.return_attentions
-        return Feed(slot, start, self.tokens[start:], 1, self.chooser.sampling, int(inspected), self.layout, first)
-
-    def accept(self, choice: Choice) -> None:
-        """Append a token, and set `finish_reason` if it is the last."""
-        self.tokens.append(choice.token)
-        halted = self.halts(self.tokens, choice)
-        if self.transcript.add(choice, last=halted or self.room == 1) or halted:
-            self.finish_reason = "stop"
-        elif not self.room:
-            self.finish_reason = "length"
-
-    def halts(self, tokens: list[int], choice: Choice) -> bool:
-        """Whether one of the user's stopping criteria is met by `tokens`, which end with `choice`."""
-        if not self.params.stopping_criteria:
-            return False
-        assert choice.scores is not None
-        arguments = processors.as_ids(tokens, choice.scores)[None], choice.scores[None]
+    def halts(self, tokens: list[int], last: Token) -> bool:
+        """Whether `tokens`, which end with `last`, meet one of the user's stopping criteria."""
+        assert last.scores is not None
+        arguments = processors.as_ids(tokens, last.scores)[None], last.scores[None]
         # All are asked at every step, since they may keep state.
         verdicts = [bool(torch.as_tensor(met(*arguments)).any()) for met in self.params.stopping_criteria]
         return any(verdicts) and len(tokens) - len(self.prompt) >= self.params.min_tokens
 
-    def choose(self, slot: Slot, rows: Rows, row: int = 0, process: Processor | None = None) -> Choice:
-        choice = self.chooser.choose(self.tokens, rows, row, process)
-        if not self.params.return_attentions:
-            return choice
-        index = len(self.tokens) - 1
-        maps = attention_maps(
-            self.runtime.model,
-            slot.lane.cache,
-            rows.states[row],
-            slot.number,
-            index,
-            self.layout.position(index),
-        )
-        return choice._replace(attentions=maps)
+    def interrupted(self, reason: str, error: Exception | None) -> _Result:
+        result = self.complete(reason, error)
+        if error and self.raises:
+            raise error
+        return result
+
+    @abstractmethod
+    def complete(self, reason: str, error: Exception | None = None) -> _Result: ...
+
+
+class Generation(Decoding[Completion]):
+    sequence: Sequence  # It is made when the job starts, and lags behind `tokens` until the next feed.
+
+    def __init__(
+        self, runtime: Runtime, request: Request, grammar: Grammar | None, seed: int, family: Hashable, method: Method
+    ) -> None:
+        super().__init__(runtime, request, grammar, seed, family)
+        self.tokens = list(request.prompt)  # The prompt, and every token so far.
+        self.finish_reason: str | None = None if request.limit else "length"
+        self.sampler, self._transcript, self._method = self.new_sampler(seed), self.new_transcript(self.outlet), method
+
+    def steps(self) -> Steps[Completion]:
+        if self.finish_reason is None:
+            self.sequence = self.new_sequence()
+            yield from self._method(self)
+        assert self.finish_reason is not None
+        return self.complete(self.finish_reason)
+
+    def complete(self, reason: str, error: Exception | None = None) -> Completion:
+        return self._transcript.finish(reason, prompt_token_ids=list(self.prompt), seed=self.seed, error=error)
+
+    @property
+    def room(self) -> int:
+        return self.request.limit - len(self._transcript)
+
+    def next_feed(self, rows: int = 1) -> Feed:
+        """A feed of all the tokens so far, with outputs for the last `rows` of its sequence."""
+        self.sequence.append(self.tokens[len(self.sequence) :])
+        inspects = self.params.return_hidden_states or self.params.return_attentions
+        return Feed(self.sequence, rows, rows * inspects, self.sampler.sampling, len(self.tokens) == len(self.prompt))
+
+    def sample(self, rows: Rows, row: int = 0, process: Processor | None = None) -> None:
+        """Sample a token from one of `rows` and append it. If it is the last, this sets `finish_reason`."""
+        token = self.sampler.sample(self.tokens, rows, row, process)
+        if self.params.return_attentions:
+            assert rows.hidden is not None
+            token = token._replace(attentions=self._attention_weights(rows.hidden[row]))
+        self.tokens.append(token.id)
+        halted = bool(self.params.stopping_criteria) and self.halts(self.tokens, token)
+        if self._transcript.add(token, last=halted or self.room == 1) or halted:
+            self.finish_reason = "stop"
+        elif not self.room:
+            self.finish_reason = "length"
+
+    def _attention_weights(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Those of the last token, whose keys the pass that has just run has left in the cache."""
+        model, sequence, work = self.runtime.model, self.sequence, Pass()
+        work.add_tokens(self.tokens[-1:], sequence.table(), len(self.tokens) - 1, [NONE, NONE], sequence.layout)
+        buffers = Buffers(work.size, model.device)
+        buffers.load(work)
+        return model.attention_weights(buffers.tensors, sequence.cache.tensors.groups(), hidden)
+
+
+def decode(generation: Generation) -> Steps[None]:
+    """Plain decoding, of one token for each pass."""
+    predictable = generation.sampler.takes_step_token and generation.request.layout is CAUSAL
+    while generation.finish_reason is None:
+        feed = generation.next_feed()
+        feed.continues = predictable and generation.room > 1
+        [rows] = yield [feed]
+        generation.sample(rows)

@@ -5,15 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-from lockstep.engine.api.prompts import Text
+from lockstep.engine.api.requests import Framing, Text
 from lockstep.engine.api.results import Perplexity
-from lockstep.engine.layout import CAUSAL
-from lockstep.engine.methods import blanks
-from lockstep.engine.methods.scoring import Scorer, Scoring
+from lockstep.engine.methods.scoring import Pair, Scorer
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.scheduling.jobs import Job, Routine, Steps
-from lockstep.engine.slots import Slot
-from lockstep.support.checks import flag, integer, items, token_ids
+from lockstep.engine.scheduling.jobs import Job, Steps
+from lockstep.support.checks import integer, items, token_ids
 
 
 class Window(NamedTuple):
@@ -33,47 +30,39 @@ def windows(length: int, size: int, stride: int) -> Iterator[Window]:
         begin, first = begin + stride, end
 
 
-def measure_perplexity(
-    runtime: Runtime,
-    run: Callable[[list[Job[float]]], list[float]],
-    text: Text,
-    window: int | None,
-    stride: int | None,
-    loss_mask: Sequence[Any] | None,
-    task_mask: bool,
-    unidirectional: bool,
-    progress: Callable[[int, int], object] | None,
-) -> Perplexity:
-    fills_blank = (
-        flag("task_mask", task_mask) | flag("unidirectional", unidirectional) | runtime.model._config.prefix_lm
-    )
-    if progress is not None and not callable(progress):
-        raise TypeError(f"progress must be a function of (done, total), not {type(progress).__name__}")
-    most = runtime.capacity - 2 * fills_blank  # A mask and a start token come on top.
-    size = integer("window", most if window is None else window, 2, most)
-    stride = integer("stride", size // 2 if stride is None else stride, 1, size)
-    ids = runtime.require_tokenizer("perplexity").encode(text) if isinstance(text, str) else text
-    tokens = token_ids("the text", ids, runtime.vocab_size)
-    counted = [True] * len(tokens) if loss_mask is None else items("loss_mask", loss_mask)
-    if len(counted) != len(tokens):
-        raise ValueError(f"loss_mask has {len(counted)} entries, but the text has {len(tokens)} tokens")
-    if not (count := sum(map(bool, counted[1:]))):
-        raise ValueError("there is no token to score: the text needs two, and loss_mask must keep one after the first")
+class Measuring(Job[Perplexity]):
+    """One job scores all the windows, so that the weights cannot be updated between two of them."""
 
-    # One job for all the windows, so that the weights cannot be updated between two of them.
-    def sum_windows(slots: list[Slot]) -> Steps[float]:
-        total = 0.0
-        for begin, first, end in windows(len(tokens), size, stride):
-            if any(counted[first:end]):
-                context, layout = tokens[begin:first], CAUSAL
-                if fills_blank:
-                    context, layout = blanks.frame(runtime, context, task_mask, unidirectional)
-                [score] = yield from Scoring(Scorer(runtime), context, layout, [tokens[first:end]]).steps(slots)
-                total += math.fsum(compress(score.logprobs, counted[first:end]))
-            if progress:
-                progress(end, len(tokens))
-        return total
+    def __init__(
+        self, runtime: Runtime, frame: Framing, text: Text, window: int | None, stride: int | None,
+        loss_mask: Sequence[Any] | None, progress: Callable[[int, int], object] | None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        if progress is not None and not callable(progress):
+            raise TypeError(f"progress must be a function of (done, total), not {type(progress).__name__}")
+        self._runtime, self._frame, self._progress = runtime, frame, progress
+        default, most = (length - frame.extra_tokens for length in (runtime.default_seq_len, runtime.max_seq_len))
+        self._size = integer("window", default if window is None else window, 2, most)
+        self._stride = integer("stride", self._size // 2 if stride is None else stride, 1, self._size)
+        ids = runtime.require_tokenizer("perplexity").encode(text) if isinstance(text, str) else text
+        self._tokens = token_ids("the text", ids, runtime.vocab_size)
+        self._counted = [True] * len(self._tokens) if loss_mask is None else items("loss_mask", loss_mask)
+        if len(self._counted) != len(self._tokens):
+            raise ValueError(f"loss_mask has {len(self._counted)} entries, but the text has {len(self._tokens)} tokens")
+        if not any(self._counted[1:]):
+            raise ValueError(
+                "there is no token to score: the text needs two, and loss_mask must keep one after the first"
+            )
 
-    [total] = run([Routine(sum_windows)])
-    nll = -total / count
-    return Perplexity(perplexity=math.exp(nll) if nll < 709 else math.inf, nll=nll, tokens=count)
+    def steps(self) -> Steps[Perplexity]:
+        tokens, total, count = self._tokens, 0.0, sum(map(bool, self._counted[1:]))
+        for begin, first, end in windows(len(tokens), self._size, self._stride):
+            if any(counted := self._counted[first:end]):
+                context, layout = self._frame(self._runtime, tokens, tokens[begin:first])
+                pair = Pair(tuple(context), layout, tokens[first:end])
+                [score] = yield from Scorer(self._runtime).score([pair], self.owner, self.width)
+                total += math.fsum(compress(score.logprobs, counted))
+            if self._progress:
+                self._progress(end, len(tokens))
+        nll = -total / count
+        return Perplexity(perplexity=math.exp(nll) if nll < 709 else math.inf, nll=nll, tokens=count)

@@ -1,54 +1,31 @@
 """Log-probabilities of given tokens, by the same step and sampler that generate them."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-import torch
-from torch import Tensor
+from typing import NamedTuple
 
 from lockstep.engine.api.results import Score, TopLogprobs
-from lockstep.engine.layout import Layout
+from lockstep.engine.cache.layout import Layout
+from lockstep.engine.cache.sequence import Owner, Sequence
+from lockstep.engine.cache.sizing import MOST_ROWS
 from lockstep.engine.methods.dola import contrasted_logits
-from lockstep.engine.parallel.logits import SplitLogits
+from lockstep.engine.runner.rows import Rows
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.scheduling.jobs import Feed, Job, Rows, Sampling, Steps
-from lockstep.engine.slots import Slot
-from lockstep.engine.tokens.sampler import draw_from, top_logprobs
-from lockstep.kernels.ops.sample import PEAK, log_probabilities
-
-_MOST_ROWS = 64  # Of logits in a feed. They are reduced before more are made, so memory does not grow with length.
+from lockstep.engine.scheduling.jobs import Feed, Job, Steps
+from lockstep.engine.tokens.sampler import top_logprobs
+from lockstep.kernels.ops.sample import Sampling
 
 
-@dataclass(frozen=True)
-class Scorer:
-    runtime: Runtime
-    temperature: float = 1.0
-    dola_layers: list[int] | None = None
-    top_logprobs: int = 0
-
-    @property
-    def sampling(self) -> Sampling:
-        # Greedy rows count as T = 1, and draw no noise.
-        return Sampling(0.0 if self.temperature == 1 else self.temperature)
-
-    def feed(self, slot: Slot, start: int, tokens: list[int], rows: int, layout: Layout) -> Feed:
-        wanted, inspected = (0, rows) if self.dola_layers else (rows, 0)
-        return Feed(slot, start, tokens, wanted, self.sampling, inspected, layout, prefill=True)
-
-    def distribution(self, rows: Rows) -> tuple[Tensor | SplitLogits, Tensor]:
-        """Logits and their summary."""
-        if not self.dola_layers:
-            return rows.held_logits, rows.summary
-        logits = contrasted_logits(self.runtime.model, rows.states, self.dola_layers)
-        return logits, draw_from(logits, self.sampling, 0, self.runtime.backend).summary
+class Pair(NamedTuple):
+    context: tuple[int, ...]
+    layout: Layout
+    continuation: list[int]
 
 
 @dataclass
 class _Tally:
     """One continuation's score so far."""
 
-    scorer: Scorer
     tokens: list[int]
     logprobs: list[float] = field(default_factory=list)
     top: list[TopLogprobs] = field(default_factory=list)
@@ -58,72 +35,89 @@ class _Tally:
     def left(self) -> int:
         return len(self.tokens) - len(self.logprobs)
 
-    def add(self, logits: Tensor | SplitLogits, summary: Tensor) -> None:
-        temperature, done = self.scorer.sampling.temperature, len(self.logprobs)
-        tokens = summary.new_tensor(self.tokens[done : done + len(logits)], dtype=torch.int64)
-        if isinstance(logits, SplitLogits):
-            logprobs, is_greedy = logits.score(tokens, summary[:, PEAK], temperature)
-        else:
-            picked = logits.gather(1, tokens[:, None])
-            logprobs = log_probabilities(picked, summary, temperature, "tempered")[:, 0]
-            is_greedy = torch.equal(picked[:, 0], summary[:, PEAK])
-        self.logprobs += logprobs.tolist()
-        self.scorer.runtime.check_finite(sum(self.logprobs[done:]))
-        self.is_greedy &= is_greedy
-        if self.scorer.top_logprobs:
-            self.top += top_logprobs(logits[:], summary, self.scorer.top_logprobs, temperature, "tempered")
 
-    def score(self) -> Score:
-        return Score(
-            token_ids=self.tokens,
-            logprobs=self.logprobs,
-            total=math.fsum(self.logprobs),
-            is_greedy=self.is_greedy,
-            top_logprobs=self.top,
-        )
+@dataclass(frozen=True)
+class Scorer:
+    runtime: Runtime
+    temperature: float = 1.0
+    dola_layers: list[int] | None = None
+    top_logprobs: int = 0
+
+    def score(self, pairs: list[Pair], owner: Owner, width: int) -> Steps[list[Score]]:
+        """Equal contexts are computed once. Their continuations are forks, of which `width` run side by side."""
+        tallies = [_Tally(pair.continuation) for pair in pairs]
+        by_context: dict[tuple[tuple[int, ...], Layout], list[_Tally]] = {}
+        for pair, tally in zip(pairs, tallies, strict=True):
+            if tally.left:
+                by_context.setdefault((pair.context, pair.layout), []).append(tally)
+        for (tokens, layout), group in by_context.items():
+            context = Sequence(self.runtime.cache, owner, tokens, layout)
+            yield from self._follow({context: group[0]}) if len(group) == 1 else self._fork(context, group, width)
+        return [
+            Score(
+                token_ids=tally.tokens, logprobs=tally.logprobs, total=math.fsum(tally.logprobs),
+                is_greedy=tally.is_greedy, top_logprobs=tally.top,
+            )
+            for tally in tallies
+        ]  # fmt: skip
+
+    def _fork(self, context: Sequence, tallies: list[_Tally], width: int) -> Steps[None]:
+        # The context's last row scores every first token, and so all of a one-token choice.
+        [rows] = yield [self._feed(context, 1)]
+        self._count(rows, *tallies)
+        tallies = [tally for tally in tallies if tally.left]
+        for wave in range(0, len(tallies), width):
+            forks = {context.fork(): tally for tally in tallies[wave : wave + width]}
+            self.runtime.counts["reused_tokens"] += context.computed * len(forks)
+            yield from self._follow(forks)
+        context.release()
+
+    def _follow(self, tallies: dict[Sequence, _Tally]) -> Steps[None]:
+        """Score the rest of each tally, a few rows at a time, so that memory does not grow with its length."""
+        while tallies:
+            feeds = []
+            for sequence, tally in tallies.items():
+                done, count = len(tally.logprobs), min(tally.left, MOST_ROWS, self.runtime.chunk)
+                sequence.append(tally.tokens[max(done - 1, 0) : done + count - 1])  # A token scores the one after it.
+                feeds.append(self._feed(sequence, count))
+            for (sequence, tally), rows in zip(list(tallies.items()), (yield feeds), strict=True):
+                self._count(rows, tally)
+                if not tally.left:
+                    sequence.release()
+                    del tallies[sequence]
+
+    @property
+    def _sampling(self) -> Sampling:
+        # Greedy rows count as T = 1, and draw no noise.
+        return Sampling(0.0 if self.temperature == 1 else self.temperature)
+
+    def _feed(self, sequence: Sequence, rows: int) -> Feed:
+        logit_rows, state_rows = (0, rows) if self.dola_layers else (rows, 0)
+        return Feed(sequence, logit_rows, state_rows, self._sampling, given=True)
+
+    def _count(self, rows: Rows, *tallies: _Tally) -> None:
+        """Add `rows` to each of `tallies`."""
+        runtime, temperature = self.runtime, self._sampling.temperature
+        if self.dola_layers:
+            assert rows.hidden is not None
+            logits = contrasted_logits(runtime.model, rows.hidden, self.dola_layers)
+            rows = Rows.sampled_from(logits, self._sampling, 0, runtime.backend)
+        for tally in tallies:
+            done = len(tally.logprobs)
+            logprobs, is_greedy = rows.score(tally.tokens[done : done + len(rows.tokens)], temperature)
+            runtime.check_finite(sum(logprobs))
+            tally.logprobs += logprobs
+            tally.is_greedy &= is_greedy
+            if self.top_logprobs:
+                tally.top += top_logprobs(rows.logits, rows.summary, self.top_logprobs, temperature, "tempered")
 
 
 class Scoring(Job[list[Score]]):
-    """Scores continuations of one context. The context is computed once; then they run side by side, each in a
-    slot with a copy of it, and so with the bits that it has alone."""
+    def __init__(self, scorer: Scorer, pairs: list[Pair]) -> None:
+        # Text can split differently for each choice, which gives contexts that differ only at their ends.
+        super().__init__(family=object() if any(pair.context != pairs[0].context for pair in pairs) else None)
+        self._scorer, self._pairs = scorer, pairs
+        self.most_width = max(1, sum(len(pair.continuation) > 1 for pair in pairs))
 
-    def __init__(
-        self,
-        scorer: Scorer,
-        context: list[int],
-        layout: Layout,
-        continuations: Sequence[list[int]],
-        group: object = None,
-    ) -> None:
-        super().__init__(group)
-        self.scorer, self.prompt, self.layout = scorer, context, layout
-        self._tallies = [_Tally(scorer, tokens) for tokens in continuations]
-        self.most_slots = max(1, sum(len(tokens) > 1 for tokens in continuations))
-
-    def steps(self, slots: list[Slot]) -> Steps[list[Score]]:
-        unfinished = [tally for tally in self._tallies if tally.left]
-        if len(unfinished) > 1:
-            # The context's last row scores every first token, and so all of a one-token choice.
-            [rows] = yield [self.scorer.feed(slots[0], 0, list(self.prompt), 1, self.layout)]
-            first = self.scorer.distribution(rows)
-            for tally in unfinished:
-                tally.add(*first)
-        unfinished = [tally for tally in unfinished if tally.left]
-        for wave in range(0, len(unfinished), len(slots)):
-            yield from self._score_together(unfinished[wave : wave + len(slots)], slots)
-        return [tally.score() for tally in self._tallies]
-
-    def _score_together(self, tallies: list[_Tally], slots: list[Slot]) -> Steps[None]:
-        most, begun = min(_MOST_ROWS, self.scorer.runtime.chunk), False
-        while active := [(tally, slot) for tally, slot in zip(tallies, slots, strict=False) if tally.left]:
-            feeds = []
-            for tally, slot in active:
-                count = min(tally.left, most)
-                stop = len(self.prompt) + len(tally.logprobs) + count - 1  # A token is scored by the one before it.
-                start = stop - count if begun else 0
-                feeds.append(
-                    self.scorer.feed(slot, start, [*self.prompt, *tally.tokens][start:stop], count, self.layout)
-                )
-            for (tally, _), rows in zip(active, (yield feeds), strict=True):
-                tally.add(*self.scorer.distribution(rows))
-            begun = True
+    def steps(self) -> Steps[list[Score]]:
+        return self._scorer.score(self._pairs, self.owner, self.width)

@@ -6,9 +6,11 @@ position at once, and a draft is kept exactly as far as it equals those samples.
 
 from typing import Protocol
 
+from lockstep.engine.cache.sequence import Sequence
+from lockstep.engine.cache.sizing import MOST_TENTATIVE
 from lockstep.engine.methods.generation import Generation
 from lockstep.engine.scheduling.jobs import Feed, Steps
-from lockstep.engine.slots import Slot, common_prefix
+from lockstep.kernels.ops.sample import Sampling
 
 
 class Drafter(Protocol):
@@ -16,25 +18,24 @@ class Drafter(Protocol):
     def learn(self, drafted: int, accepted: int) -> None: ...
 
 
-def speculate(generation: Generation, slots: list[Slot]) -> Steps[None]:
-    [slot], runtime = slots, generation.runtime
-    drafter: Drafter = (
-        NgramDrafter() if runtime.draft is None else ModelDrafter(generation, runtime.draft.slots[slot.number])
-    )
+def speculate(generation: Generation) -> Steps[None]:
+    runtime, sequence = generation.runtime, generation.sequence
+    drafter: Drafter = NgramDrafter()
+    if runtime.draft_cache:
+        drafter = ModelDrafter(Sequence(runtime.draft_cache, generation.owner), generation.sampler.sampling)
     draft: list[int] = []
     while True:
-        feed = generation.next_feed(slot)
-        feed.tokens += draft
-        feed.wanted += len(draft)
-        feed.inspected *= feed.wanted
+        feed = generation.next_feed(rows=1 + len(draft))
+        sequence.append(draft, tentative=True)
         [rows] = yield [feed]
         accepted = 0
-        for row in range(feed.wanted):
-            generation.accept(generation.choose(slot, rows, row))
+        for row in range(1 + len(draft)):
+            generation.sample(rows, row)
             agrees = generation.tokens[-1:] == draft[row : row + 1]
             accepted += agrees
             if generation.finish_reason or not agrees:
                 break
+        sequence.truncate(len(generation.tokens) - 1)
         runtime.counts.update(drafted=len(draft), accepted=accepted)
         if generation.finish_reason:
             return
@@ -46,8 +47,8 @@ def speculate(generation: Generation, slots: list[Slot]) -> Steps[None]:
 class NgramDrafter:
     """Proposes what followed the latest tokens when they last occurred."""
 
-    SIZES = (4, 2)  # Of the n-grams looked up.
-    LONGEST = 15  # With the token before them, two full tiles of `linear`.
+    SIZES = (4, 2)  # These are the sizes of the n-grams that are looked up.
+    LONGEST = MOST_TENTATIVE  # With the token before them, these fill two tiles of `linear`.
 
     def __init__(self) -> None:
         self._after: dict[tuple[int, ...], int] = {}
@@ -76,24 +77,25 @@ class ModelDrafter:
 
     LONGEST = 7
 
-    def __init__(self, generation: Generation, slot: Slot) -> None:
-        self._sampling, self._slot = generation.chooser.sampling, slot
-        self._begun = False
-        self._acceptance = 0.7  # A running estimate for one token.
+    def __init__(self, sequence: Sequence, sampling: Sampling) -> None:
+        self._sequence, self._sampling = sequence, sampling
+        self._acceptance = 0.7  # This is a running estimate for one token.
+        self._certain = 0  # So many of the sequence's tokens are known to be the request's own.
 
     def propose(self, tokens: list[int], most: int) -> Steps[list[int]]:
-        slot, draft = self._slot, list[int]()
+        sequence, draft = self._sequence, list[int]()
         # Go on while the whole draft has a fair chance to be kept.
         length = max(1, sum(self._acceptance**count > 0.4 for count in range(1, self.LONGEST + 1)))
-        start = min(common_prefix(slot.tokens, tokens), len(tokens) - 1) if self._begun else 0
-        new = tokens[start:]
-        for _ in range(min(length, most, slot.lane.capacity - len(tokens))):
-            [rows] = yield [Feed(slot, start, new, sampling=self._sampling)]
-            self._begun = True
-            start, new = start + len(new), [rows.drawn(0)[0]]
-            draft += new
+        sequence.truncate(self._certain)
+        sequence.append(tokens[len(sequence) :])
+        self._certain = len(tokens)
+        for _ in range(min(length, most, sequence.cache.capacity - len(tokens))):
+            sequence.append(draft[-1:], tentative=True)
+            [rows] = yield [Feed(sequence, sampling=self._sampling)]
+            draft += rows.tokens
         return draft
 
     def learn(self, drafted: int, accepted: int) -> None:
+        self._certain += accepted
         for outcome in [1] * accepted + [0] * (accepted < drafted):
             self._acceptance += 0.1 * (outcome - self._acceptance)

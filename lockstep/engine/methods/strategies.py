@@ -8,13 +8,29 @@ from typing import TYPE_CHECKING, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor
 
-from lockstep.engine.scheduling.jobs import Rows
-from lockstep.engine.tokens.sampler import Choice
+from lockstep.engine.runner.rows import Rows
+from lockstep.engine.tokens.sampler import Token
+from lockstep.engine.tokens.stopping import VisibleText
 from lockstep.kernels.ops.sample import log_probabilities
 from lockstep.support.checks import integer
 
 if TYPE_CHECKING:
     from lockstep.engine.methods.search import Search
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Trail:
+    """How a candidate came about: its last token, and the trail before it. Candidates share their common past."""
+
+    token: Token
+    before: "Trail | None"
+    text: VisibleText | None  # It is kept only if a stop string or stop sequence may end the candidate.
+
+    def tokens(self) -> list[Token]:
+        trails: list[Trail] = [self]
+        while before := trails[-1].before:
+            trails.append(before)
+        return [trail.token for trail in reversed(trails)]
 
 
 @dataclass(frozen=True)
@@ -24,7 +40,8 @@ class Candidate:
     token_ids: tuple[int, ...] = ()
     score: float = 0.0
     finish_reason: str | None = None
-    _choices: tuple[Choice, ...] = field(default=(), repr=False, compare=False)
+    _trail: Trail | None = field(default=None, repr=False, compare=False)
+    _made_with: tuple[int, ...] = field(default=(), repr=False, compare=False)  # The `token_ids` that it was given.
 
     def finished(self, score: float | None = None) -> Self:
         """This candidate, ended here, with a new score if one is given."""
@@ -37,7 +54,7 @@ class Strategy(Protocol):
 
     @property
     def width(self) -> int:
-        """The most unfinished candidates that it keeps. Each takes one of the engine's `max_batch` slots."""
+        """The most unfinished candidates that it keeps. Each counts towards the engine's `max_batch`."""
 
     def advance(self, step: "StrategyStep") -> Sequence[Candidate]:
         """The candidates to keep, best first. Once all are finished, they are the result."""
@@ -52,10 +69,11 @@ class StrategyStep:
         self.finished = [candidate for candidate in search.candidates if candidate.finish_reason]
         self.prompt_token_ids: Sequence[int] = search.prompt
         self.stop_token_ids = search.request.stop_ids
+        self._histories = [[*search.prompt, *candidate.token_ids] for candidate in self.running]
 
     @cached_property
     def logits(self) -> Tensor:
-        """`[rows, vocab]`."""
+        """The raw logits, `[rows, vocab]`."""
         return torch.cat([rows.logits for rows in self._rows])
 
     @cached_property
@@ -65,33 +83,37 @@ class StrategyStep:
 
     def process(self, scores: Tensor) -> Tensor:
         """Apply the request's penalties, masks and logits processors to `scores` `[rows, vocab]`."""
-        choosers = self._search.choosers
-        return torch.cat(
-            [choosers[row].process(self._tokens(row), scores[row, None]) for row in range(len(self.running))]
-        )
+        samplers = self._search.samplers
+        return torch.cat([samplers[row].process(own, scores[row, None]) for row, own in enumerate(self._histories)])
 
     def sample(self, row: int) -> Candidate:
         """`running[row]`, extended by sampling with the request's settings. Each row has its own noise."""
         row = self._row(row)
-        return self._append(row, self._search.choosers[row].choose(self._tokens(row), self._rows[row], 0), None)
+        return self._append(row, self._search.samplers[row].sample(self._histories[row], self._rows[row], 0), None)
 
     def extend(self, row: int, token: int, score: float | None = None) -> Candidate:
         """`running[row]`, extended by `token`. By default its log-probability is added to the score."""
         row = self._row(row)
         token = integer("token", token, 0, self._search.runtime.vocab_size - 1)
-        return self._append(row, self._search.choosers[row].force(self._tokens(row), self._rows[row], 0, token), score)
+        return self._append(
+            row, self._search.samplers[row].force(self._histories[row], self._rows[row], 0, token), score
+        )
 
     def _row(self, row: object) -> int:
         return integer("row", row, 0, len(self.running) - 1)
 
-    def _tokens(self, row: int) -> list[int]:
-        return [*self.prompt_token_ids, *self.running[row].token_ids]
-
-    def _append(self, row: int, choice: Choice, score: float | None) -> Candidate:
-        parent = self.running[row]
-        ids = (*parent.token_ids, choice.token)
-        score = parent.score + choice.logprob if score is None else float(score)
-        return Candidate(ids, score, self._search.reason_to_finish(ids, choice), (*parent._choices, choice))
+    def _append(self, row: int, token: Token, score: float | None) -> Candidate:
+        parent, search, params, text = self.running[row], self._search, self._search.params, None
+        stopped = token.id in self.stop_token_ids
+        if params.stopping_criteria and not stopped:
+            stopped = search.halts([*self._histories[row], token.id], token)
+        if params.stop or params.stop_sequences:
+            text = parent._trail.text.fork() if parent._trail and parent._trail.text else search.new_text()
+            text.add(token.id)
+            stopped |= text.stopped
+        ids, score = (*parent.token_ids, token.id), parent.score + token.logprob if score is None else float(score)
+        reason = "stop" if stopped else "length" if len(ids) >= search.request.limit else None
+        return Candidate(ids, score, reason, Trail(token, parent._trail, text), ids)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,36 @@
-"""Runs a pass on every rank at once."""
+"""Runs a pass on every rank at once. Its logits stay where they were computed until a request needs whole rows."""
 
 import torch
+from torch import Tensor
 
-from lockstep.engine.parallel.logits import SplitLogits
-from lockstep.engine.runner.inputs import Pass
-from lockstep.engine.runner.runner import Outputs, Run
+from lockstep.engine.parallel.loss import vocab_parallel_cross_entropy
+from lockstep.engine.runner.passes import Pass, Run
+from lockstep.engine.runner.rows import Logits, Rows
 from lockstep.kernels.library import Backend
-from lockstep.kernels.ops.sample import sample
+from lockstep.kernels.ops.sample import PEAK, sample_rows
 from lockstep.models.sharding.ranks import Ranks
+
+
+class SplitLogits(Logits):
+    """`values` has only this rank's columns, from `first_token` on. The summary is that of the whole rows."""
+
+    def __init__(self, own: Logits, first_token: int, ranks: Ranks) -> None:
+        super().__init__(own.values, own.summary)
+        self._first_token, self._ranks = first_token, ranks
+        self._gathered: dict[tuple[int, int], Tensor] = {}
+
+    def read(self, rows: slice) -> Tensor:
+        if (key := (rows.start, rows.stop)) not in self._gathered:
+            self._gathered[key] = self._ranks.concatenate(self.values[rows], dim=1)
+        return self._gathered[key]
+
+    def score(self, rows: slice, tokens: Tensor, temperature: float) -> tuple[Tensor, bool]:
+        self._ranks.confer(("score", tokens.tolist(), temperature))
+        shifted = self.values[rows] - self.summary[rows, PEAK, None]
+        losses = vocab_parallel_cross_entropy(shifted / (temperature or 1), tokens, self._ranks)
+        ids = torch.arange(shifted.shape[1], device=tokens.device) + self._first_token
+        [beaten] = self._ranks.confer("greedy", int(shifted[ids == tokens[:, None]].any()))
+        return -losses, not any(beaten)
 
 
 class SplitRunner:
@@ -16,28 +39,23 @@ class SplitRunner:
     def __init__(self, run: Run, ranks: Ranks, first_token: int, backend: Backend) -> None:
         self._run, self._ranks, self._first_token, self._backend = run, ranks, first_token, backend
 
-    def __call__(self, work: Pass) -> Outputs:
+    def __call__(self, work: Pass) -> Rows:
         self._ranks.confer(work)  # Sums over different passes would be nonsense, and nothing else would show it.
         try:
             return self._compute(work)
         except Exception as error:  # The others may be waiting in the middle of the step.
             raise self._ranks.leave(error) from error
 
-    def _compute(self, work: Pass) -> Outputs:
-        filtered = [row for row in range(len(work.wanted)) if _has_filter(work, row)]
-        work.continues &= not filtered
-        outputs = self._run(work)
-        own = outputs.logits[:]
-        if filtered:  # A cutoff depends on the whole row.
-            settings = own.new_tensor(work.settings).view(-1, 3)[filtered]
-            counters = own.new_tensor(work.counters, dtype=torch.int64).view(-1, 3)[filtered]
-            draw = sample(self._ranks.concatenate(own[filtered], dim=1), settings, counters, backend=self._backend)
-            outputs.summary[filtered] = draw.summary
+    def _compute(self, work: Pass) -> Rows:
+        filtered = [row for row in range(work.size.logit_rows) if work.sampling(row)[0].filters]
+        if filtered:
+            work.next_handovers = None
+        rows = self._run(work)
+        if filtered:  # A cutoff depends on the whole row, so these rows are sampled again.
+            whole = self._ranks.concatenate(rows.source.values[filtered], dim=1)
+            draw = sample_rows(whole, [work.sampling(row) for row in filtered], self._backend)
+            rows.source.summary[filtered] = draw.summary
             for row, token, logprobs in zip(filtered, draw.tokens.tolist(), draw.logprobs.tolist(), strict=True):
-                outputs.tokens[row], outputs.logprobs[row] = token, logprobs
-        return outputs._replace(logits=SplitLogits(own, self._first_token, self._ranks))
-
-
-def _has_filter(work: Pass, row: int) -> bool:
-    temperature, top_p, min_p = work.settings[3 * row : 3 * row + 3]
-    return temperature > 0 and (top_p < 1 or min_p > 0 or work.counters[3 * row] > 0)
+                rows.tokens[row], rows.logprobs[row] = token, logprobs
+        rows.source = SplitLogits(rows.source, self._first_token, self._ranks)
+        return rows

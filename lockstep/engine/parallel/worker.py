@@ -29,7 +29,7 @@ class RankWorker(Worker):
     def __init__(self, make_scheduler: Callable[[], Scheduler], release: Callable[[], None], ranks: Ranks) -> None:
         self._ranks = ranks
         self._numbers: WeakKeyDictionary[Job[Any], int] = WeakKeyDictionary()
-        self._held: deque[Job[Any]] = deque()  # Until the other ranks have them too.
+        self._held: deque[Job[Any]] = deque()  # These wait until the other ranks have them too.
         self._submitted = 0
         self._ending: dict[Job[Any], str] = {}
         super().__init__(showing_progress(ranks.rank == 0)(make_scheduler), release)
@@ -65,7 +65,7 @@ class RankWorker(Worker):
 
     def _agree(self) -> None:
         scheduler = self.scheduler
-        self._ending = {job: reason for job, reason in self._ending.items() if not job.future.done()}
+        self._ending = {job: reason for job, reason in self._ending.items() if not job.ended}
         state = self._submitted, len(scheduler.running), len(scheduler.queued)
         held, ending, serving = self._ranks.confer(state, len(self._held), len(self._ending), self._serving)
         if not all(serving):
@@ -77,7 +77,7 @@ class RankWorker(Worker):
     def _end_together(self, most: int) -> None:
         own = [(self._numbers[job], _REASONS.index(reason)) for job, reason in self._ending.items()]
         proposals = self._ranks.stack(torch.tensor(own + [(-1, 0)] * (most - len(own)), device="cpu"), "control")
-        jobs = {self._numbers[job]: job for job in (*self.scheduler.running, *self.scheduler.queued)}
+        jobs = {self._numbers[job]: job for job in self.scheduler.jobs}
         for number, reason in proposals.flatten(0, 1).tolist():
             if number in jobs:
                 self.scheduler.interrupt(jobs[number], _REASONS[reason])
@@ -85,7 +85,7 @@ class RankWorker(Worker):
     def _end_all(self) -> None:
         self._submit(len(self._held))
         self._ending.clear()
-        for job in [*self.scheduler.running, *self.scheduler.queued]:
+        for job in self.scheduler.jobs:
             if self._serving:
                 self.scheduler.interrupt(job, "error", self._ranks.leave("the ranks have parted"))
             else:

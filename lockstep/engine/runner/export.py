@@ -10,17 +10,16 @@ from torch._inductor import aoti_compile_and_package
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 
-from lockstep.engine.runner.graph import Step
-from lockstep.engine.runner.inputs import Buffers, Size
 from lockstep.engine.runner.package import Recipe
-from lockstep.engine.runner.traced import INDUCTOR_OPTIONS, SIZE_OF_INPUT
+from lockstep.engine.runner.passes import Buffers
+from lockstep.engine.runner.step import Step
+from lockstep.engine.runner.traced import EXAMPLE_SIZE, INDUCTOR_OPTIONS
 from lockstep.kernels.backends import resolve_backend
-from lockstep.kernels.ops.attention import BLOCK
-from lockstep.models.cache import KVCache
-from lockstep.models.decoder import TransformerDecoder
-from lockstep.models.sharding.shard import apply_shard
+from lockstep.models.decoder import Decoder
+from lockstep.models.inputs import FIELDS, Size
+from lockstep.models.state import CacheSize, CacheTensors, PagedState
 
-_SHIMMED = ("attention", "embed", "linear", "norm", "rotation", "sample", "select")
+_SHIMMED = ("attention", "convolution", "embed", "linear", "norm", "rotation", "sample", "select")
 _C_TYPES = {
     "Tensor": "AtenTensorHandle",
     "Optional[Tensor]": "AtenTensorHandle*",
@@ -45,20 +44,16 @@ class _WeightsAsInputs(nn.Module):
 def export(recipe: Recipe, target: Path) -> None:
     if recipe.storage.backend == "triton":
         resolve_backend("triton", recipe.device, None)
-    model = TransformerDecoder(recipe.config, recipe.storage)
-    if recipe.shard:
-        apply_shard(model, recipe.shard)
-    # Sizes of 0 or 1, or equal ones, would be taken for constants.
-    cache = torch.empty(KVCache.shape(recipe.config, 2, 3 * BLOCK), dtype=recipe.cache_dtype, device="meta")
-    step = Step(model, KVCache(cache, cache.clone()), recipe.shard)
-    size = Size(tokens=7, wanted=5, inspected=3)
-    inputs = Buffers(size, torch.device("cpu")).tensors
-
-    buffers, cache_sizes = list(step.buffers()), {1: Dim.DYNAMIC, 3: Dim.DYNAMIC}
+    model = Decoder(recipe.config, recipe.storage, recipe.shard)
+    step, larger = (Step(model, _example_cache(model, recipe.cache_dtype, extra)) for extra in (0, 1))
+    buffers, inputs = list(step.buffers()), Buffers(EXAMPLE_SIZE, torch.device("cpu")).tensors
     sizes = {name: Dim(name, min=0) for name in Size._fields}
     shapes = (
-        [cache_sizes if buffer is step.keys or buffer is step.values else None for buffer in buffers],
-        [{0: sizes[name]} for name in SIZE_OF_INPUT],
+        [  # What grows with the size of the cache stays open.
+            {dim: Dim.DYNAMIC for dim, size in enumerate(own.shape) if size != other.shape[dim]} or None
+            for own, other in zip(buffers, larger.buffers(), strict=True)
+        ],
+        [{0: sizes[field.rows]} for field in FIELDS],
     )
     with FakeTensorMode():  # The engine that waits for this package holds the weights, and a copy may not fit.
         arguments = tuple(
@@ -73,8 +68,15 @@ def export(recipe: Recipe, target: Path) -> None:
     aoti_compile_and_package(program, package_path=str(target), inductor_configs=options)
 
 
+def _example_cache(model: Decoder, dtype: torch.dtype, extra: int) -> CacheTensors:
+    """Its sizes differ from each other and from those of the example inputs, so that none is taken for another."""
+    kinds = [state for state in model.states if isinstance(state, PagedState)]
+    pages = {kind: 19 + number + extra for number, kind in enumerate(kinds)}
+    return CacheTensors(model.states, CacheSize(pages, 12 + extra, 2 + extra, 11 + extra), dtype)
+
+
 def _declaration(op: torch._ops.OpOverload) -> str:
-    """Of the op's C entry point in csrc/ops.cpp."""
+    """The declaration of the op's C entry point in csrc/ops.cpp."""
     schema = op._schema
     parameters = [_C_TYPES[str(argument.type)] for argument in schema.arguments]
     parameters += ["AtenTensorHandle*"] * len(schema.returns)

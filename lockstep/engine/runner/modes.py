@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
-from lockstep.engine.runner.graph import Step
-from lockstep.engine.runner.inputs import Pass, Size
+from lockstep.engine.runner.cuda_graphs import CudaRecorder, GraphRunner
 from lockstep.engine.runner.package import PackagedStep, Recipe
-from lockstep.engine.runner.replay import CudaRecorder, ReplayRunner
-from lockstep.engine.runner.runner import Outputs, Run, Runner
+from lockstep.engine.runner.passes import Pass, Run, Runner
+from lockstep.engine.runner.rows import Rows
+from lockstep.engine.runner.step import Step
 from lockstep.kernels.cpu.build import find_compiler, load_kernels
 from lockstep.support.memory import release_buffers
 from lockstep.support.progress import activity
@@ -24,7 +24,7 @@ class CompiledStep:
     """Runs passes in one compile mode. It is ready when made, and from then on nothing compiles in a pass."""
 
     def __init__(self, step: Step, mode: str, cache_dir: Path | None) -> None:
-        self._step, self._cache_dir, self._device = step, cache_dir, step.keys.device
+        self._step, self._cache_dir, self._device = step, cache_dir, step.model.device
         self._run: Run = Runner(step, self._device)
         self._build: Future[Path] | None = None
         self._build_started = 0.0
@@ -36,7 +36,7 @@ class CompiledStep:
         elif mode != "eager":
             self._trace(mode)
 
-    def __call__(self, work: Pass) -> Outputs:
+    def __call__(self, work: Pass) -> Rows:
         if self._build is not None and self._build.done():
             self._switch(self._build)
         return self._run(work)
@@ -68,7 +68,7 @@ class CompiledStep:
 
     def _recipe(self) -> Recipe:
         model, folder = self._step.model, cache_folder(self._cache_dir)
-        return Recipe(model._config, model._storage, self._step.keys.dtype, self._device, folder, self._step.shard)
+        return Recipe(model.config, model.storage, self._step.cache.dtype, self._device, folder, model.shard)
 
     def _build_now(self) -> Path:
         find_compiler()
@@ -82,7 +82,7 @@ class CompiledStep:
             self._run, self.mode = Runner(PackagedStep(path, self._step), self._device), "aot"
 
     def _trace(self, mode: str) -> None:
-        from lockstep.engine.runner.traced import compile_step
+        from lockstep.engine.runner.traced import EXAMPLE_SIZE, compile_step
 
         step, device = self._step, self._device
         if device.type == "cpu":
@@ -90,9 +90,9 @@ class CompiledStep:
         with self._timed(), activity(f"Compiling the step with torch.compile ({mode})"):
             compiled = compile_step(step, mode, self._count)
             run: Run = Runner(compiled, device)
-            run(Pass.filler(Size(tokens=7, wanted=5, inspected=3)))
+            run(Pass.filler(EXAMPLE_SIZE))
             if device.type == "cuda" and mode != "default" and step.backend == "triton":
-                run = ReplayRunner(compiled, run, CudaRecorder(), step.keys)
+                run = GraphRunner(compiled, run, CudaRecorder(), step.cache.size.tables, device)
         self._run, self.mode = run, mode
 
     def _count(self) -> None:

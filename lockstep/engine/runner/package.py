@@ -19,16 +19,21 @@ import torch
 from torch import Tensor
 
 import lockstep
-from lockstep.engine.runner.graph import PLAIN_OUTPUTS, Step
+from lockstep.engine.runner.step import PLAIN_OUTPUTS, Step
 from lockstep.models.config import DecoderConfig
-from lockstep.models.layers import Storage
-from lockstep.models.sharding.shard import Shard
+from lockstep.models.inputs import StepInputs
+from lockstep.models.layers.builder import Storage
+from lockstep.models.sharding.shard import WHOLE, Shard
 from lockstep.support.errors import BuildError
 from lockstep.support.store import Artifact, fingerprint, is_temporary
 
 _ROOT = Path(lockstep.__file__).parent
 _TRACED_SOURCES = ("support/sizes.py", "kernels/**/*.py", "models/**/*.py", "engine/runner/**/*.py")
 _one_background_build = Lock()
+
+
+def traced_sources() -> list[Path]:
+    return [path for pattern in _TRACED_SOURCES for path in _ROOT.glob(pattern)]
 
 
 @dataclass(frozen=True)
@@ -40,13 +45,18 @@ class Recipe:
     cache_dtype: torch.dtype
     device: torch.device
     folder: Path
-    shard: Shard | None = None
+    shard: Shard = WHOLE
 
     def artifact(self) -> Artifact:
-        sources = [path for pattern in _TRACED_SOURCES for path in _ROOT.glob(pattern)]
         gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
         key = fingerprint(
-            sources, replace(self.config, max_positions=0), self.storage, self.cache_dtype, self.device, gpu, self.shard
+            traced_sources(),
+            replace(self.config, max_positions=0),
+            self.storage,
+            self.cache_dtype,
+            self.device,
+            gpu,
+            self.shard,
         )
         return Artifact(self.folder, f"step-{key}", ".pt2")
 
@@ -105,7 +115,7 @@ class PackagedStep:
         weakref.finalize(self, _close, self._number, os.getpid())
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return self._run(self._number, inputs, sys.maxsize if inputs[5].numel() else PLAIN_OUTPUTS)
+        return self._run(self._number, inputs, sys.maxsize if StepInputs(*inputs).state_rows.numel() else PLAIN_OUTPUTS)
 
 
 def _kill_with_its_compilers(child: subprocess.Popen[bytes]) -> None:

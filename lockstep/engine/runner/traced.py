@@ -10,11 +10,12 @@ from torch._dynamo.decorators import mark_unbacked
 from torch._inductor import compile as compile_graph
 from torch._inductor import list_mode_options
 
-from lockstep.engine.runner.graph import Step, StepFunction
+from lockstep.engine.runner.step import Step, StepFunction
 from lockstep.kernels.old_torch import keep_fake_gpu_alive
+from lockstep.models.inputs import FIELDS, Size
 
-# Which inputs share a first dimension.
-SIZE_OF_INPUT = ("tokens", "tokens", "tokens", "tokens", "wanted", "inspected", "wanted", "wanted")
+# A compiler would take sizes of 0 or 1, or equal ones, for constants.
+EXAMPLE_SIZE = Size(tokens=7, logit_rows=5, state_rows=3)
 # To decide on padding, Inductor would make a second copy of each matrix on the GPU and time products with it.
 INDUCTOR_OPTIONS: dict[str, object] = {"shape_padding": False}
 
@@ -27,7 +28,7 @@ def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 def compile_step(step: Step, mode: str, on_compile: Callable[[], None]) -> StepFunction:
     """The first call compiles one graph, which serves passes of every size."""
     keep_fake_gpu_alive()
-    # Inductor would record a CUDA graph for every prompt length. `replay` records them for decoding alone.
+    # Inductor would record a CUDA graph for every prompt length. `cuda_graphs` records them for decoding alone.
     options = list_mode_options(mode) | INDUCTOR_OPTIONS | {"triton.cudagraphs": False}
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -38,8 +39,8 @@ def compile_step(step: Step, mode: str, on_compile: Callable[[], None]) -> StepF
 
     def run(*inputs: Tensor) -> Sequence[Tensor]:
         # Ordinary dynamic sizes would get graphs of their own at 0 and 1.
-        for tensor, size in zip(inputs, SIZE_OF_INPUT, strict=True):
-            mark_unbacked(tensor, 0, shape_id=size)
+        for tensor, field in zip(inputs, FIELDS, strict=True):
+            mark_unbacked(tensor, 0, shape_id=field.rows)
         return compiled(step, *inputs)
 
     return run

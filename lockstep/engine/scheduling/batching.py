@@ -1,96 +1,193 @@
-"""Packs the waiting feeds into one pass: every decoding row, and one chunk of prefill."""
+"""Chooses what one model's next pass computes: every decoding feed, and one chunk of prefill.
 
+Prefill goes shortest first and oldest first by turns. So a long prompt delays a short one by about a chunk, and
+any number of later prompts can only halve an earlier one's pace.
+
+If the pool is full, a feed takes the state of the newest jobs away. Their feeds then turn into prefill, and wait
+until there is room for all their tokens. The oldest job can take everything, so it always goes on.
+"""
+
+import itertools
+from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 
-from lockstep.engine.layout import CAUSAL
-from lockstep.engine.runner.inputs import Pass
+from lockstep.engine.cache.prefixes import common_prefix
+from lockstep.engine.cache.sequence import Owner, Sequence
+from lockstep.engine.runner.passes import Pass, Run
+from lockstep.engine.runner.rows import Rows
 from lockstep.engine.scheduling.jobs import Feed
-from lockstep.engine.slots import common_prefix
 
 # Waiting a pass for another request's prefix pays only if that saves this many tokens.
 _WORTH_WAITING = 16
 
+Batch = dict[Feed, int]  # The feeds of a pass, each with the number of its tokens that the pass computes.
+_arrival = attrgetter("owner.arrival")
 
-@dataclass(slots=True, eq=False)
-class Progress:
-    """A feed on its way through the model."""
 
-    feed: Feed
-    group: object
-    done: int | None = None  # How many of its tokens the slot holds; None until it has begun.
+class _Queue:
+    """Feeds in the order of the `key` that each had when it was added. No cost here grows with their number."""
+
+    def __init__(self, key: Callable[[Feed], int]) -> None:
+        self._key, self._order = key, itertools.count()
+        self._entries: dict[Feed, tuple[int, int, Feed]] = {}
+        self._sorted: list[tuple[int, int, Feed]] = []
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def __iter__(self) -> Iterator[Feed]:
+        return (feed for _, _, feed in self._sorted)
+
+    def add(self, feed: Feed) -> None:
+        self._entries[feed] = entry = self._key(feed), next(self._order), feed
+        insort(self._sorted, entry)
+
+    def discard(self, feed: Feed) -> None:
+        if entry := self._entries.pop(feed, None):
+            del self._sorted[bisect_left(self._sorted, entry[:2])]
+
+
+class Batcher:
+    def __init__(self, run: Run, chunk: int, counts: Counter[str]) -> None:
+        self.run, self._chunk, self._counts = run, chunk, counts
+        self._decoding: dict[Feed, None] = {}
+        self._by_age = _Queue(lambda feed: feed.sequence.owner.arrival)
+        self._by_length = _Queue(attrgetter("left"))
+        self._oldest_first = False
+        self._holders: dict[Owner, None] = {}  # The jobs that may have state in this model's cache.
 
     @property
-    def left(self) -> int:
-        return len(self.feed.tokens) - (self.done or 0)
+    def busy(self) -> bool:
+        return bool(self._decoding or self._by_age)
 
+    def add(self, feed: Feed) -> None:
+        feed.sequence.rewind(len(feed.sequence) - feed.rows)
+        if _decodes(feed):
+            self._decoding[feed] = None
+        else:
+            self._by_age.add(feed)
+            self._by_length.add(feed)
 
-@dataclass(slots=True)
-class Piece:
-    progress: Progress
-    count: int
-    wanted: range
-    inspected: range
+    def discard(self, feed: Feed) -> None:
+        if self._decoding.pop(feed, True):
+            self._by_age.discard(feed)
+            self._by_length.discard(feed)
 
+    def forget(self, owner: Owner) -> None:
+        self._holders.pop(owner, None)
 
-def pack(waiting: Sequence[Progress], chunk: int, counts: Counter[str]) -> tuple[Pass, list[Piece]]:
-    for progress in waiting:
-        if progress.done is None:
-            _begin(progress, waiting, counts)
-    work, pieces = Pass(), []
-    # Shortest first, so that a long prompt delays a short one by no more than a chunk.
-    for progress in sorted(waiting, key=lambda progress: progress.left):
-        if progress.done is not None and (chunk > 0 or progress.left == 1):
-            pieces.append(piece := _append(work, progress, _cut(progress, chunk)))
-            chunk -= piece.count if piece.count > 1 or progress.feed.prefill else 0
-    return work, pieces
+    def choose(self, oldest: Owner) -> Batch:
+        """Reserve the memory for a pass. `oldest` is the oldest running job."""
+        batch: Batch = {}
+        for feed in sorted(self._decoding, key=lambda feed: feed.sequence.owner.arrival):
+            if not _decodes(feed):  # It has lost its state.
+                self.discard(feed)
+                self.add(feed)
+            elif self._reserve(feed, feed.left, batch, oldest):
+                batch[feed] = feed.left
+        if self._by_age:
+            self._choose_prefill(batch, oldest)
+        return batch
 
+    def make_pass(self, batch: Batch) -> Pass:
+        work = Pass(next_handovers=[])
+        for feed, count in batch.items():
+            sequence, start = feed.sequence, feed.sequence.computed
+            handovers, is_last = sequence.place(count), count == feed.left
+            if work.next_handovers is not None:
+                if feed.continues and is_last and count == 1 and (handover := sequence.reserve_next()):
+                    work.next_handovers += handover
+                else:
+                    work.next_handovers = None
+            work.add_tokens(sequence.tokens[start : start + count], sequence.table(), start, handovers, sequence.layout)
+            if is_last:
+                work.add_rows(feed.logit_rows, feed.state_rows, feed.sampling, start + count)
+        work.rewrites = sequence.cache.rewrites
+        return work
 
-def _begin(progress: Progress, waiting: Sequence[Progress], counts: Counter[str]) -> None:
-    feed, slot = progress.feed, progress.feed.slot
-    if feed.start:
-        del slot.tokens[feed.start :]
-        progress.done = 0
-        return
-    reusable = feed.tokens[: len(feed.tokens) - max(feed.wanted, feed.inspected)]
-    donor, held = slot.lane.longest_prefix(slot, reusable, feed.layout, progress.group)
-    for other in waiting:
-        if other.done is not None and other.feed.start == 0 and other.feed.layout == feed.layout:
-            sibling = other.group is progress.group
-            coming = common_prefix(other.feed.tokens, reusable) if sibling or slot.lane.share_prefixes else 0
-            if coming >= max(feed.layout.context, held + (1 if sibling else _WORTH_WAITING)):
+    def finish(self, batch: Batch, outputs: Rows) -> list[tuple[Feed, Rows]]:
+        """Take note of a pass that has run. The result has the feeds that it completed, each with its rows."""
+        done, logit_row, state_row = [], 0, 0
+        for feed, count in batch.items():
+            feed.sequence.advance(count, publish=feed not in self._decoding)
+            if feed.given:
+                self._counts["prefill_tokens"] += count
+            if not feed.left:
+                self.discard(feed)
+                logit_rows = slice(logit_row, logit_row := logit_row + feed.logit_rows)
+                state_rows = slice(state_row, state_row := state_row + feed.state_rows)
+                done.append((feed, outputs.share(logit_rows, state_rows)))
+        return done
+
+    def _choose_prefill(self, batch: Batch, oldest: Owner) -> None:
+        by_age, room = self._oldest_first, self._chunk
+        self._oldest_first, chosen = not by_age, Batch()
+        for feed in self._by_age if by_age else self._by_length:
+            reusable = len(feed.sequence) - feed.rows
+            if reused := feed.sequence.reuse(reusable):
+                self._holders[feed.sequence.owner] = None
+                self._counts["reused_tokens"] += reused * feed.given
+            if any(_will_supply(other.sequence, count, feed.sequence, reusable) for other, count in chosen.items()):
+                continue
+            count = _cut(feed, room)
+            if not self._reserve(feed, count, batch, oldest if by_age else None):
+                self._oldest_first = True  # Later feeds must not take the memory that an earlier one waits for.
                 return
-    slot.lane.adopt(slot, donor, held, feed.layout, progress.group)
-    progress.done = held
-    counts["reused_tokens"] += held if feed.prefill else 0
+            batch[feed] = chosen[feed] = count
+            if (room := room - count) <= 0:
+                return
+
+    def _reserve(self, feed: Feed, count: int, batch: Batch, oldest: Owner | None) -> bool:
+        """Preempt other sequences as far as need be, unless `oldest` is None. Those in `batch` are safe."""
+        sequence, owner = feed.sequence, feed.sequence.owner
+        while not sequence.reserve(count):
+            if oldest is None:
+                return False
+            # Only the oldest job may give up sequences of its own, and only one at a time can gain from that.
+            is_first = owner is oldest and not batch
+            safe = {sequence, *(other.sequence for other in batch)}
+            victims = [
+                other
+                for holder in self._holders
+                if holder.arrival > owner.arrival or (is_first and holder is owner)
+                for other in holder.sequences
+                if other.cache is sequence.cache and other.holds_state and other not in safe
+            ]
+            if not victims:
+                assert not is_first, "a sequence does not fit the empty cache"
+                return False
+            max(reversed(victims), key=_arrival).evict()
+            self._counts["preempted"] += 1
+        self._holders[owner] = None
+        return True
 
 
-def _cut(progress: Progress, chunk: int) -> int:
-    """How many tokens to feed now. A bidirectional context and the tokens with outputs are never split."""
-    feed, left = progress.feed, progress.left
-    count = max(min(left, chunk), feed.layout.context - len(feed.slot.tokens), 1)
-    return left if count > left - max(feed.wanted, feed.inspected) else count
+def _decodes(feed: Feed) -> bool:
+    """Whether a feed only adds a few tokens of the model's own: a sampled one, a draft or what a draft model missed."""
+    return feed.sequence.computed > 0 and not feed.given and feed.left <= feed.rows + 1
 
 
-def _append(work: Pass, progress: Progress, count: int) -> Piece:
-    feed, done = progress.feed, progress.done or 0
-    slot, layout = feed.slot, feed.layout
-    stop = len(slot.tokens) + count
-    indices = range(stop - count, stop)
-    work.ids += feed.tokens[done : done + count]
-    work.positions += indices if layout is CAUSAL else map(layout.position, indices)
-    work.second_positions += [0] * count if layout is CAUSAL else map(layout.second_position, indices)
-    for index in indices:
-        work.places += slot.number, index, layout.end(index)
+def _cut(feed: Feed, room: int) -> int:
+    """How many tokens to compute now. A bidirectional context and the tokens with outputs are never split."""
+    count = max(min(feed.left, room), feed.sequence.layout.context - feed.sequence.computed)
+    return feed.left if count > feed.left - feed.rows else count
 
-    wanted, inspected = (feed.wanted, feed.inspected) if count == progress.left else (0, 0)
-    first_wanted, first_inspected, total = len(work.wanted), len(work.inspected), len(work.ids)
-    work.wanted += range(total - wanted, total)
-    work.inspected += range(total - inspected, total)
-    temperature, top_p, min_p, top_k, seed = feed.sampling
-    for position in range(stop - wanted + 1, stop + 1):  # The index that the sampled token will have.
-        work.settings += temperature, top_p, min_p
-        work.counters += top_k, seed, position
-    work.continues &= feed.continues and count == wanted == 1 and stop < slot.lane.capacity
-    return Piece(progress, count, range(first_wanted, len(work.wanted)), range(first_inspected, len(work.inspected)))
+
+def _will_supply(first: Sequence, count: int, second: Sequence, most: int) -> bool:
+    """Whether `second` had better wait until `first` has computed `count` more tokens, and then take them over."""
+    related = first.owner.family is not None and first.owner.family is second.owner.family
+    least = max(second.computed + (1 if related else _WORTH_WAITING), second.layout.context)
+    most = min(most, first.computed + count)
+    if (
+        first.key is None
+        or first.key != second.key
+        or most < least
+        or first.tokens[least - 1] != second.tokens[least - 1]
+    ):
+        return False
+    shared = common_prefix(first.tokens[:most], second.tokens)
+    if shared >= least:
+        first.want_snapshot(shared)
+    return shared >= least

@@ -1,118 +1,91 @@
-"""What the scheduler runs. A job is a generator that yields the tokens to feed and is sent the rows computed."""
+"""What the scheduler runs. A job is a generator that yields feeds, and is sent a `Rows` for each when all are done.
+
+Greedy decoding for ever would be:
+
+    sequence = Sequence(cache, self.owner, prompt)
+    while True:
+        [rows] = yield [Feed(sequence)]
+        sequence.append(rows.tokens)
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
-from torch import Tensor
-
-from lockstep.engine.layout import CAUSAL, Layout
-from lockstep.engine.parallel.logits import SplitLogits
-from lockstep.engine.runner.runner import Outputs
-from lockstep.engine.slots import Slot
+from lockstep.engine.cache.sequence import Owner, Sequence
+from lockstep.engine.runner.rows import Rows
+from lockstep.kernels.ops.sample import Sampling
 
 _Result = TypeVar("_Result")
 
 
-class Sampling(NamedTuple):
-    """One row's arguments for the fused sampler. The default is greedy."""
-
-    temperature: float = 0.0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    top_k: int = 0
-    seed: int = 0
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Feed:
-    """Cut `slot` back to `start` tokens and append `tokens`. From 0, a prefix that any slot holds is reused."""
+    """Asks that all of a sequence be computed, and for the outputs of its last tokens."""
 
-    slot: Slot
-    start: int
-    tokens: list[int]
-    wanted: int = 1  # How many of the last tokens get logits and a sampled token.
+    sequence: Sequence
+    logit_rows: int = 1  # So many of the last tokens get logits, and a token sampled from them.
+    state_rows: int = 0  # So many of them get hidden states.
     sampling: Sampling = Sampling()  # noqa: RUF009
-    inspected: int = 0  # How many of the last tokens get hidden states.
-    layout: Layout = CAUSAL
-    prefill: bool = False  # Given text, for the statistics.
-    continues: bool = False  # The next feed will most likely be just the sampled token.
-
-
-class Rows(NamedTuple):
-    """A feed's share of a step's outputs."""
-
-    outputs: Outputs
-    wanted: range
-    inspected: range
-
-    def drawn(self, row: int) -> tuple[int, list[float]]:
-        """The sampled token, and its log-probability in each mode."""
-        return self.outputs.tokens[self.wanted[row]], self.outputs.logprobs[self.wanted[row]]
+    given: bool = False  # True if the new tokens came from the caller. They then count as prefill in `stats()`.
+    continues: bool = False  # True if the next feed will most likely add just the sampled token.
 
     @property
-    def logits(self) -> Tensor:
-        return self.outputs.logits[self.wanted.start : self.wanted.stop]
+    def rows(self) -> int:
+        return max(self.logit_rows, self.state_rows, 1)
 
     @property
-    def held_logits(self) -> Tensor | SplitLogits:
-        """`logits`, but not gathered if they are split over ranks."""
-        logits = self.outputs.logits
-        return logits.narrow(self.wanted) if isinstance(logits, SplitLogits) else self.logits
-
-    @property
-    def summary(self) -> Tensor:
-        return self.outputs.summary[self.wanted.start : self.wanted.stop]
-
-    @property
-    def states(self) -> Tensor:
-        assert self.outputs.states is not None
-        return self.outputs.states[self.inspected.start : self.inspected.stop]
+    def left(self) -> int:
+        return len(self.sequence.tokens) - self.sequence.computed
 
 
-Steps = Generator[Sequence[Feed], Sequence[Rows], _Result]
+Steps = Generator[list[Feed], list[Rows], _Result]
 
 
 class Job(ABC, Generic[_Result]):
-    """Jobs start in order, once `least_slots` are free, and get up to `most_slots`."""
+    """Its `width` is the most feeds that it yields at once. The widths of running jobs add up to `max_batch` at most.
 
-    least_slots = most_slots = 1
-    prompt: Sequence[int] = ()  # With `layout`, helps to pick a slot.
-    layout = CAUSAL
-    deadline: float | None = None  # On the `time.perf_counter` clock.
+    Jobs start in order, as soon as there is room for `least_width`, and get up to `most_width`.
+    """
 
-    def __init__(self, group: object = None) -> None:
-        self.group = group or object()
+    least_width = most_width = width = 1
+    deadline: float | None = None  # It is on the clock of `time.perf_counter`.
+
+    def __init__(self, family: Hashable = None) -> None:
+        self.owner = Owner(family)
         self.future: Future[_Result] = Future()
+        self.ended = False
 
     @abstractmethod
-    def steps(self, slots: list[Slot]) -> Steps[_Result]: ...
+    def steps(self) -> Steps[_Result]: ...
 
     def interrupted(self, reason: str, error: Exception | None) -> _Result:
         """The result of a job that was cancelled, timed out or failed, perhaps before it began."""
         raise error or CancelledError(f"the request ended early: {reason}")
 
+    def end(self, result: Callable[[], _Result]) -> None:
+        """Let the caller go on, with what `result` returns or raises. Only the first call counts."""
+        if self.ended:
+            return
+        self.ended = True
+        if self.future.set_running_or_notify_cancel():
+            try:
+                value = result()
+            except Exception as error:
+                self.future.set_exception(error)
+            else:
+                self.future.set_result(value)
 
-class Routine(Job[_Result]):
-    """A job that is only its generator."""
 
-    def __init__(
-        self, steps: Callable[[list[Slot]], Steps[_Result]], least_slots: int = 1, most_slots: int = 1
-    ) -> None:
+class Call(Job[_Result]):
+    """Runs `function` between two passes. At the full `width`, it waits for running jobs and holds back later ones."""
+
+    def __init__(self, function: Callable[[], _Result], width: int) -> None:
         super().__init__()
-        self._steps, self.least_slots, self.most_slots = steps, least_slots, most_slots
+        self._function, self.least_width, self.most_width = function, width, width
 
-    def steps(self, slots: list[Slot]) -> Steps[_Result]:
-        return self._steps(slots)
-
-
-def call_with_slots(function: Callable[[], _Result], slots: int) -> Job[_Result]:
-    """Run `function` between steps. With every slot, it waits for running jobs and holds back later ones."""
-
-    def steps(_: list[Slot]) -> Steps[_Result]:
+    def steps(self) -> Steps[_Result]:
         yield from ()
-        return function()
-
-    return Routine(steps, slots, slots)
+        return self._function()

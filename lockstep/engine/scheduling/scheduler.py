@@ -1,126 +1,120 @@
-"""Admits jobs to cache slots, steps them together and retires them. It knows no decoding method."""
+"""Admits jobs in order, steps them together and retires them. It knows no decoding method."""
 
+import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.engine.scheduling.batching import Progress, pack
-from lockstep.engine.scheduling.jobs import Job, Rows, Steps
-from lockstep.engine.slots import Lane, Slot, reusable
+from lockstep.engine.cache.sequence import Owner
+from lockstep.engine.cache.storage import Cache
+from lockstep.engine.runner.passes import Run
+from lockstep.engine.runner.rows import Rows
+from lockstep.engine.scheduling.batching import Batcher
+from lockstep.engine.scheduling.jobs import Feed, Job, Steps
 
 
 @dataclass(slots=True)
 class _Running:
-    slots: list[Slot]
+    job: Job[Any]
     steps: Steps[Any]
-    rows: dict[Progress, Rows | None] = field(default_factory=dict)  # For each feed that it last yielded.
+    rows: dict[Feed, Rows | None] = field(default_factory=dict)  # It has an entry for each feed that was last yielded.
+    waiting: int = 0  # So many of those have no rows yet.
 
 
 class Scheduler:
-    """Used from one thread."""
+    """Only the compute thread uses it. `models` has the model's cache and runner, and then the draft model's."""
 
-    def __init__(self, lane: Lane, chunk: int, counts: Counter[str]) -> None:
-        self.lane, self.chunk, self.counts = lane, chunk, counts
-        self.queued: OrderedDict[Job[Any], None] = OrderedDict()  # A dict is slow to find its first after removals.
-        self.running: dict[Job[Any], _Running] = {}
-        self.free = list(lane.slots)  # Least recently used first.
-        self._waiting: dict[Lane, dict[Progress, Job[Any]]] = {}
+    def __init__(self, models: Mapping[Cache, Run], max_batch: int, chunk: int, counts: Counter[str]) -> None:
+        self.batchers = {cache: Batcher(run, chunk, counts) for cache, run in models.items()}
+        self.free_width, self._chunk = max_batch, chunk
+        # A plain dict is slow to find its first entry after many removals.
+        self.queued: OrderedDict[Job[Any], None] = OrderedDict()
+        self.running: OrderedDict[Owner, _Running] = OrderedDict()
+        self._arrivals = itertools.count()
+        self._families: Counter[Hashable] = Counter()
 
     @property
     def busy(self) -> bool:
         return bool(self.running or self.queued)
 
+    @property
+    def jobs(self) -> list[Job[Any]]:
+        return [*(running.job for running in self.running.values()), *self.queued]
+
     def submit(self, job: Job[Any]) -> None:
+        job.owner.arrival = next(self._arrivals)
+        self._families[job.owner.family] += 1
         self.queued[job] = None
 
     def interrupt(self, job: Job[Any], reason: str, error: Exception | None = None) -> None:
         """End `job` now, unless it has ended."""
-        if job in self.running or job in self.queued:
+        if job.owner in self.running or job in self.queued:
             self._retire(job, lambda: job.interrupted(reason, error), failed=error is not None)
 
     def step(self) -> None:
-        """Admit what fits, and run one pass on each lane that has work."""
-        while self.queued and (job := next(iter(self.queued))).least_slots <= len(self.free):
+        """Admit what fits, and run one pass of each model that has work."""
+        while self.queued and (job := next(iter(self.queued))).least_width <= self.free_width:
             del self.queued[job]
-            slots = self._claim(job)
-            self.running[job] = _Running(slots, job.steps(slots))
-            self._resume(job, None)
-        drafting = False
-        for lane, waiting in list(self._waiting.items()):
-            if lane is not self.lane and waiting:
-                # Drafts come a token at a time. Letting them all finish keeps the main model's batch whole.
-                drafting = self._run(lane, waiting) < self.chunk and bool(waiting)
-        if not drafting and (waiting := self._waiting.get(self.lane, {})):
-            self._run(self.lane, waiting)
+            job.width = min(job.most_width, self.free_width)
+            self.free_width -= job.width
+            self.running[job.owner] = running = _Running(job, job.steps())
+            self._resume(running, None)
+        model, *drafts = self.batchers.values()
+        # Drafts come a token at a time. Letting them all finish keeps the model's own batch whole.
+        if not any(0 < self._run(draft) < self._chunk and draft.busy for draft in drafts):
+            self._run(model)
 
-    def _claim(self, job: Job[Any]) -> list[Slot]:
-        def loss(slot: Slot) -> int:
-            """Prefer a slot that mostly holds this prompt, or that holds nothing worth keeping."""
-            held = reusable(slot, job.prompt, job.layout, job.group)
-            return -held if 2 * held >= len(slot.tokens) or not slot.shared else 1
-
-        # With nothing to keep, staying in the same slots touches the least memory.
-        order = self.free if self.lane.share_prefixes else sorted(self.free, key=lambda slot: slot.number)
-        slots = sorted(order, key=loss)[: job.most_slots]
-        self.free = [slot for slot in self.free if slot not in slots]
-        return slots
-
-    def _run(self, lane: Lane, waiting: dict[Progress, Job[Any]]) -> int:
-        """Run one pass, and return its number of tokens."""
+    def _run(self, batcher: Batcher) -> int:
+        """Run one pass if there is work for it, and return its number of tokens."""
+        if not (batcher.busy and (batch := batcher.choose(oldest=next(iter(self.running))))):
+            return 0
+        work = batcher.make_pass(batch)
         try:
-            work, pieces = pack(list(waiting), self.chunk, self.counts)
-            outputs = lane.run(work)
+            outputs = batcher.run(work)
         except Exception as error:
-            for job in list(waiting.values()):
+            for job in [self.running[feed.sequence.owner].job for feed in batch]:
                 self.interrupt(job, "error", error)
             return 0
-        for piece in pieces:
-            progress, feed, done = piece.progress, piece.progress.feed, piece.progress.done or 0
-            feed.slot.tokens += feed.tokens[done : done + piece.count]
-            progress.done = done + piece.count
-            if feed.prefill:
-                self.counts["prefill_tokens"] += piece.count
-            if not progress.left:
-                job = waiting.pop(progress)
-                rows = self.running[job].rows
-                rows[progress] = Rows(outputs, piece.wanted, piece.inspected)
-                if None not in rows.values():
-                    self._resume(job, list(rows.values()))
-        return len(work.ids)
+        for feed, rows in batcher.finish(batch, outputs):
+            running = self.running[feed.sequence.owner]
+            running.rows[feed] = rows
+            running.waiting -= 1
+            if not running.waiting:
+                self._resume(running, list(running.rows.values()))
+        return len(work.inputs.ids)
 
-    def _resume(self, job: Job[Any], rows: Any) -> None:
-        running = self.running[job]
+    def _resume(self, running: _Running, rows: Any) -> None:
         try:
             feeds = running.steps.send(rows)
         except StopIteration as finished:
             result = finished.value
-            self._retire(job, lambda: result)
+            self._retire(running.job, lambda: result)
         except Exception as error:
-            self.interrupt(job, "error", error)
-        except BaseException as error:  # Such as `sys.exit` in a callback, which must not end this thread.
-            self.interrupt(job, "error", RuntimeError(f"a callback raised {error!r}"))
+            self.interrupt(running.job, "error", error)
+        except BaseException as error:  # This could be `sys.exit` in a callback, which must not end this thread.
+            self.interrupt(running.job, "error", RuntimeError(f"a callback raised {error!r}"))
         else:
-            running.rows = {}
+            running.rows, running.waiting = dict.fromkeys(feeds), len(feeds)
             for feed in feeds:
-                progress = Progress(feed, job.group)
-                running.rows[progress] = None
-                self._waiting.setdefault(feed.slot.lane, {})[progress] = job
+                self.batchers[feed.sequence.cache].add(feed)
 
     def _retire(self, job: Job[Any], result: Callable[[], Any], failed: bool = False) -> None:
-        """Free the job's slots, and only then let its caller go on."""
+        """Free all that the job holds, and only then let its caller go on."""
         self.queued.pop(job, None)
-        if running := self.running.pop(job, None):
+        owner = job.owner
+        if running := self.running.pop(owner, None):
             running.steps.close()
-            for progress in running.rows:
-                self._waiting[progress.feed.slot.lane].pop(progress, None)
-            if failed:
-                for slot in running.slots:
-                    slot.clear()
-            self.free += running.slots
-        try:
-            value = result()
-        except Exception as error:
-            job.future.set_exception(error)
-        else:
-            job.future.set_result(value)
+            self.free_width += job.width
+            for feed in running.rows:
+                self.batchers[feed.sequence.cache].discard(feed)
+            for sequence in list(owner.sequences):
+                sequence.release(keep=not failed)
+            for batcher in self.batchers.values():
+                batcher.forget(owner)
+        self._families[owner.family] -= 1
+        if not self._families[owner.family]:
+            del self._families[owner.family]
+            for cache in self.batchers:
+                cache.forget_family(owner.family)
+        job.end(result)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from lockstep.engine.scheduling.jobs import Job
 from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.support.errors import EngineClosedError, EngineFailedError
 
 _Result = TypeVar("_Result")
 
@@ -24,7 +25,9 @@ class Worker:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._deadlines: list[tuple[float, int, weakref.ref[Job[Any]]]] = []
         self._order = itertools.count()
-        self._lock = threading.RLock()  # Keeps a submission from slipping in behind the last command.
+        self._lock = threading.RLock()  # It keeps a submission from slipping in behind the last command.
+        self._jobs: weakref.WeakSet[Job[Any]] = weakref.WeakSet()  # Should the thread fail, these are told.
+        self._failure: BaseException | None = None
         self._pid, self._closed, self._serving = os.getpid(), False, True
         started: Future[Scheduler] = Future()
         self._thread = threading.Thread(
@@ -44,7 +47,7 @@ class Worker:
     def check_open(self) -> None:
         self.check_process()
         if self._closed:
-            raise RuntimeError("the engine is closed")
+            raise EngineClosedError("the engine is closed") if self._failure is None else _failed(self._failure)
 
     def submit(self, jobs: Sequence[Job[Any]]) -> None:
         self.check_open()
@@ -52,7 +55,15 @@ class Worker:
             raise RuntimeError("a callback cannot make requests to the engine that is calling it")
         with self._lock:
             self.check_open()
+            self._jobs.update(jobs)
             self._commands.put(partial(self._accept, jobs))
+
+    def start(self, jobs: Sequence[Job[_Result]], engine: object) -> list[Future[_Result]]:
+        """Submit `jobs`. Cancelling a future ends its job, and each keeps `engine` from being dropped."""
+        for job in jobs:
+            job.future.add_done_callback(partial(self._cancel_with_future, weakref.ref(job), engine))
+        self.submit(jobs)
+        return [job.future for job in jobs]
 
     def run(self, jobs: Sequence[Job[_Result]]) -> list[_Result]:
         """Submit `jobs` and wait for them. Ctrl-C or a failure cancels the rest."""
@@ -65,7 +76,7 @@ class Worker:
             raise
 
     def cancel(self, job: Job[Any]) -> None:
-        """Safe anywhere, a finalizer included."""
+        """It is safe to call this anywhere, even in a finalizer."""
         if not self._closed:
             self._commands.put(partial(self._interrupt, job, "cancelled"))
 
@@ -88,9 +99,23 @@ class Worker:
             started.set_exception(error)
             return
         started.set_result(self.scheduler)
-        self._work()
+        try:
+            self._work()
+        except BaseException as error:
+            self._fail(error)
         del self.scheduler
         release()  # Here and not in `close`, which a callback may call in the middle of a step.
+
+    def _fail(self, cause: BaseException) -> None:
+        """End every job, without a look at the scheduler, whose state can no longer be trusted."""
+        with self._lock:
+            self._failure, self._closed = cause, True
+        for job in list(self._jobs):
+            job.end(partial(job.interrupted, "error", _failed(cause)))
+
+    def _cancel_with_future(self, job: weakref.ref[Job[Any]], engine: object, future: Future[Any]) -> None:
+        if future.cancelled() and (alive := job()):
+            self.cancel(alive)
 
     def _work(self) -> None:
         while self._serving:
@@ -102,9 +127,7 @@ class Worker:
 
     def _accept(self, jobs: Sequence[Job[Any]]) -> None:
         if len(self._deadlines) > 2 * (len(self.scheduler.queued) + len(self.scheduler.running)) + 64:
-            self._deadlines = sorted(
-                entry for entry in self._deadlines if (job := entry[2]()) and not job.future.done()
-            )
+            self._deadlines = sorted(entry for entry in self._deadlines if (job := entry[2]()) and not job.ended)
         for job in jobs:
             self._enqueue(job)
             if job.deadline is not None:
@@ -123,5 +146,11 @@ class Worker:
 
     def _stop(self) -> None:
         self._serving = False
-        for job in [*self.scheduler.running, *self.scheduler.queued]:
+        for job in self.scheduler.jobs:
             self.scheduler.interrupt(job, "cancelled")
+
+
+def _failed(cause: BaseException) -> EngineFailedError:
+    error = EngineFailedError(f"the engine's compute thread has failed: {cause!r}")
+    error.__cause__ = cause
+    return error

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lockstep.engine.api.params import SamplingParams
-from lockstep.engine.slots import common_prefix
-from lockstep.engine.tokens.processors import Processor
+from lockstep.engine.runtime import Runtime
+from lockstep.engine.tokens.processors import Follower, Processor
 from lockstep.text.tokenizer import Tokenizer
 
 try:
@@ -23,7 +23,7 @@ class _Vocabulary(SimpleNamespace):
         return self.encode(text)
 
 
-def adapt_tokenizer(tokenizer: Tokenizer, vocab_size: int, eos: frozenset[int]) -> LLTokenizer:
+def _adapt_tokenizer(tokenizer: Tokenizer, vocab_size: int, eos: frozenset[int]) -> LLTokenizer:
     if not eos:
         raise ValueError("json_schema and regex need a model with an eos token, to end the output")
     is_text = [tokenizer.is_text(token) and token not in eos for token in range(vocab_size)]
@@ -45,8 +45,11 @@ def adapt_tokenizer(tokenizer: Tokenizer, vocab_size: int, eos: frozenset[int]) 
     return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(eos))
 
 
-def compile_grammar(params: SamplingParams, tokenizer: LLTokenizer, prompt_length: int) -> Callable[[], Processor]:
+def compile_grammar(runtime: Runtime, params: SamplingParams, prompt_length: int) -> Callable[[], Processor]:
     """Check the request's grammar. The function returned makes a mask for one sequence."""
+    if runtime.grammar_tokenizer is None:
+        own = runtime.require_tokenizer("constrained output")
+        runtime.grammar_tokenizer = _adapt_tokenizer(own, runtime.vocab_size, runtime.special.eos)
     name = "json_schema" if params.regex is None else "regex"
     try:
         if params.regex is None:
@@ -55,7 +58,7 @@ def compile_grammar(params: SamplingParams, tokenizer: LLTokenizer, prompt_lengt
             grammar = LLMatcher.grammar_from_json_schema(params.json_schema, defaults=spacing)  # type: ignore[arg-type]
         else:
             grammar = LLMatcher.grammar_from_regex(params.regex)
-        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(runtime.grammar_tokenizer, grammar, log_level=0)
         matcher.deep_copy().compute_bitmask()
         problem = matcher.get_error()
     except ValueError as error:
@@ -65,18 +68,20 @@ def compile_grammar(params: SamplingParams, tokenizer: LLTokenizer, prompt_lengt
     return lambda: _GrammarMask(matcher.deep_copy(), prompt_length)
 
 
-class _GrammarMask:
+class _GrammarMask(Follower):
     def __init__(self, matcher: LLMatcher, prompt_length: int) -> None:
-        self._matcher, self._prompt_length = matcher, prompt_length
-        self._consumed: list[int] = []
+        super().__init__(prompt_length)
+        self._matcher = matcher
+
+    def _add(self, tokens: list[int], indices: range) -> None:
+        self._matcher.consume_tokens(tokens[indices.start : indices.stop])
+
+    def _remove(self, tokens: list[int], indices: range) -> None:
+        if indices:
+            self._matcher.rollback(len(indices))
 
     def __call__(self, tokens: list[int], scores: Tensor) -> Tensor:
-        new = tokens[self._prompt_length :]
-        shared = common_prefix(self._consumed, new)
-        if shared < len(self._consumed):  # A strategy has put another sequence in this row.
-            self._matcher.rollback(len(self._consumed) - shared)
-        self._matcher.consume_tokens(new[shared:])
-        self._consumed = new
+        self.follow(tokens)
         bits = numpy.frombuffer(self._matcher.compute_bitmask(), dtype=numpy.uint8)
         if self._matcher.is_error():
             raise ValueError(f"the output cannot follow its grammar: {self._matcher.get_error().splitlines()[0]}")

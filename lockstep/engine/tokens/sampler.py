@@ -9,16 +9,17 @@ from torch import Tensor
 
 from lockstep.engine.api.params import SamplingParams
 from lockstep.engine.api.results import TopLogprobs
+from lockstep.engine.runner.rows import Rows
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.scheduling.jobs import Rows, Sampling
 from lockstep.engine.tokens import processors
 from lockstep.engine.tokens.processors import Processor
-from lockstep.kernels.library import Backend
-from lockstep.kernels.ops.sample import CUTOFF, MODES, Draw, log_probabilities, sample
+from lockstep.kernels.ops.sample import CUTOFF, MODES, Sampling, log_probabilities, sample_rows
 
 
-class Choice(NamedTuple):
-    token: int
+class Token(NamedTuple):
+    """A chosen token, with whatever its request asked to know about it."""
+
+    id: int
     logprob: float
     top_logprobs: TopLogprobs | None = None
     logits: Tensor | None = None
@@ -34,16 +35,8 @@ def sampling_for(params: SamplingParams, seed: int, vocab_size: int) -> Sampling
 
 
 def safe_temperature(temperature: float) -> float:
-    """Within bounds where logits / T stays finite in float32. Beyond them nothing else would change."""
+    """The nearest temperature at which logits / T stays finite in float32. Going further would change nothing."""
     return temperature and min(max(temperature, 1e-30), 1e30)
-
-
-def draw_from(logits: Tensor, sampling: Sampling, position: int, backend: Backend) -> Draw:
-    """The fused sampler outside the step, on rows `[rows, vocab]` for consecutive positions."""
-    temperature, top_p, min_p, top_k, seed = sampling
-    settings = logits.new_tensor([[temperature, top_p, min_p]] * len(logits))
-    counters = logits.new_tensor([[top_k, seed, position + row] for row in range(len(logits))], dtype=torch.int64)
-    return sample(logits, settings, counters, backend=backend)
 
 
 def top_logprobs(logits: Tensor, summary: Tensor, count: int, temperature: float, mode: str) -> list[TopLogprobs]:
@@ -52,7 +45,7 @@ def top_logprobs(logits: Tensor, summary: Tensor, count: int, temperature: float
     return [list(zip(*row, strict=True)) for row in zip(best.indices.tolist(), values.tolist(), strict=True)]
 
 
-class Chooser:
+class TokenSampler:
     """The step has already sampled from the raw logits. This samples again only if something changes them."""
 
     def __init__(
@@ -74,19 +67,19 @@ class Chooser:
     def process(self, tokens: list[int], scores: Tensor) -> Tensor:
         return processors.apply(self.adjustments, tokens, processors.apply(self.masks, tokens, scores))
 
-    def choose(self, tokens: list[int], rows: Rows, row: int, process: Processor | None = None) -> Choice:
+    def sample(self, tokens: list[int], rows: Rows, row: int, process: Processor | None = None) -> Token:
         """Sample the token after `tokens`. A method can put its own `process` in place of the usual one."""
-        token, logprobs = rows.drawn(row)
+        token, logprobs = rows.tokens[row], rows.logprobs[row]
         self.runtime.check_finite(logprobs[0])
         if self._plain and process is None:
-            return Choice(token, logprobs[self._mode])
+            return Token(token, logprobs[self._mode])
         logits, summary = rows.logits[row, None], rows.summary[row, None]
         scores = (process or self.process)(tokens, logits)
         if scores is not logits:
             token, summary = self._draw_again(tokens, scores)
         return self._describe(token, rows, row, lambda: (scores, summary))
 
-    def force(self, tokens: list[int], rows: Rows, row: int, token: int) -> Choice:
+    def force(self, tokens: list[int], rows: Rows, row: int, token: int) -> Token:
         """Describe a token that a strategy has picked."""
 
         def processed() -> tuple[Tensor, Tensor]:
@@ -96,12 +89,12 @@ class Chooser:
         return self._describe(token, rows, row, processed)
 
     def _draw_again(self, tokens: list[int], scores: Tensor) -> tuple[int, Tensor]:
-        draw = draw_from(scores, self.sampling, len(tokens), self.runtime.backend)
+        draw = sample_rows(scores, [(self.sampling, len(tokens))], self.runtime.backend)
         if math.isnan(draw.logprobs[0, 0].item()):
             raise FloatingPointError("the penalties, masks and processors left no token, or made a score NaN")
         return int(draw.tokens), draw.summary
 
-    def _describe(self, token: int, rows: Rows, row: int, processed: Callable[[], tuple[Tensor, Tensor]]) -> Choice:
+    def _describe(self, token: int, rows: Rows, row: int, processed: Callable[[], tuple[Tensor, Tensor]]) -> Token:
         params, temperature, mode = self.params, self.sampling.temperature, self.params.logprobs_mode
         logits, summary, scores = rows.logits[row, None], rows.summary[row, None], None
         source = logits
@@ -110,11 +103,11 @@ class Chooser:
             if mode == "processed":
                 source, summary = scores, processed_summary
             scores = (scores / (temperature or 1)).masked_fill(scores < processed_summary[0, CUTOFF], -torch.inf)[0]
-        return Choice(
+        return Token(
             token,
             log_probabilities(source[:, token, None], summary, temperature, mode).item(),
             top_logprobs(source, summary, params.top_logprobs, temperature, mode)[0] if params.top_logprobs else None,
             logits[0].clone() if params.return_logits else None,
             scores if self._keeps_scores else None,
-            rows.states[row].clone() if params.return_hidden_states else None,
+            rows.hidden[row].clone() if params.return_hidden_states and rows.hidden is not None else None,
         )

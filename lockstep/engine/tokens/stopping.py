@@ -1,7 +1,8 @@
 """Decides where a completion stops, and holds back what may turn out to be the start of a stop."""
 
+import copy
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from lockstep.engine.api.params import SamplingParams
 from lockstep.text.detokenizer import Detokenizer
@@ -42,6 +43,12 @@ class VisibleText:
         certain = len(ids) - _partial_match(ids, self._sequences)
         self._held_ids = ids[certain:]
         return self._show(ids[:certain])
+
+    def fork(self) -> Self:
+        """A copy that can go on with other tokens."""
+        other = copy.copy(self)
+        other._detokenizer = self._detokenizer and self._detokenizer.fork()
+        return other
 
     def finish(self) -> str:
         """What was held back, when the completion ends for another reason."""

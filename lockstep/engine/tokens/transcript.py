@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,85 +10,85 @@ from torch.nn import functional
 
 from lockstep.engine.api.params import SamplingParams
 from lockstep.engine.api.results import Chunk, Completion, Timings
+from lockstep.engine.api.streams import Outlet
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.tokens.sampler import Choice
+from lockstep.engine.tokens.sampler import Token
 from lockstep.engine.tokens.stopping import VisibleText
 
 
 class Transcript:
-    def __init__(self, runtime: Runtime, params: SamplingParams, text: VisibleText, started: float) -> None:
+    def __init__(
+        self, runtime: Runtime, params: SamplingParams, text: VisibleText, started: float, outlet: Outlet
+    ) -> None:
+        self._outlet = outlet
         self._runtime, self._params, self._text, self._started = runtime, params, text, started
-        self._choices: list[Choice] = []
+        self._tokens: list[Token] = []
         self._pieces: list[str] = []
-        self._told = 0  # How many choices the listener has had.
+        self._told = 0  # How many tokens the outlet has had.
         self._text_told_at = -math.inf
-        self.interval = 0.0  # Seconds after a chunk with text in which tokens are gathered for the next.
         self.first_token_at: float | None = None
-        self.listener: Callable[[Chunk], None] | None = None
 
     def __len__(self) -> int:
-        return len(self._choices)
+        return len(self._tokens)
 
-    def add(self, choice: Choice, last: bool) -> bool:
-        """Whether the token is a stop. A `last` or stopping token goes out with the completion."""
+    def add(self, token: Token, last: bool) -> bool:
+        """Add a token, and say whether it is a stop. A `last` or stopping token goes out with the completion."""
         now = time.perf_counter()
         self.first_token_at = self.first_token_at or now
-        self._choices.append(
-            choice if self._params.return_scores or choice.scores is None else choice._replace(scores=None)
+        self._tokens.append(
+            token if self._params.return_scores or token.scores is None else token._replace(scores=None)
         )
-        self._pieces.append(self._text.add(choice.token))
-        if self.listener and not (last or self._text.stopped) and now - self._text_told_at >= self.interval:
-            self.listener(chunk := self._chunk())
+        self._pieces.append(self._text.add(token.id))
+        if self._outlet.send and not (last or self._text.stopped) and now - self._text_told_at >= self._outlet.interval:
+            self._outlet.send(chunk := self._chunk())
             if chunk.text:
                 self._text_told_at = now
         return self._text.stopped
 
     def finish(self, reason: str, **fields: Any) -> Completion:
         self._pieces.append(self._text.finish())
-        choices, now, first = self._choices, time.perf_counter(), self.first_token_at
+        tokens, now, first = self._tokens, time.perf_counter(), self.first_token_at
         timings = Timings(
             time_to_first_token=None if first is None else first - self._started,
             total=now - self._started,
-            tokens_per_second=(len(choices) - 1) / (now - first)
-            if first and len(choices) > 1 and now > first
-            else None,
+            tokens_per_second=(len(tokens) - 1) / (now - first) if first and len(tokens) > 1 and now > first else None,
         )
         completion = Completion(
             text="".join(self._pieces),
-            token_ids=[choice.token for choice in choices],
-            logprobs=[choice.logprob for choice in choices],
-            top_logprobs=[choice.top_logprobs for choice in choices if choice.top_logprobs],
+            token_ids=[token.id for token in tokens],
+            logprobs=[token.logprob for token in tokens],
+            top_logprobs=[token.top_logprobs for token in tokens if token.top_logprobs],
             finish_reason="stop" if self._text.stopped and reason == "length" else reason,
             weights_version=self._runtime.weights_version,
             timings=timings,
             **self._tensors(),
             **fields,
         )
-        if self.listener:
-            self.listener(self._chunk(completion))
+        if self._outlet.send:
+            self._outlet.send(self._chunk(completion))
         return completion
 
     def _chunk(self, completion: Completion | None = None) -> Chunk:
-        new, text = self._choices[self._told :], "".join(self._pieces[self._told :])
-        self._told = len(self._choices)
-        top = [choice.top_logprobs for choice in new if choice.top_logprobs]
-        return Chunk(text, [choice.token for choice in new], [choice.logprob for choice in new], top, completion)
+        new, text = self._tokens[self._told :], "".join(self._pieces[self._told :])
+        self._told = len(self._tokens)
+        top = [token.top_logprobs for token in new if token.top_logprobs]
+        return Chunk(text, [token.id for token in new], [token.logprob for token in new], top, completion)
 
     def _tensors(self) -> dict[str, Any]:
-        config = self._runtime.model._config
+        config = self._runtime.model.config
         shapes = {
             "logits": (config.vocab_size,),
             "scores": (config.vocab_size,),
             "hidden_states": (len(config.layers) + 1, config.dim),
-            "attentions": (len(config.layers), config.heads * self._runtime.ranks, 0),
+            "attentions": (len(config.attentions), max((layer.heads for layer in config.attentions), default=0), 0),
         }
         return {
-            name: self._stack([getattr(choice, name) for choice in self._choices], shape)
+            name: self._stack([getattr(token, name) for token in self._tokens], shape)
             for name, shape in shapes.items()
             if getattr(self._params, f"return_{name}")
         }
 
     def _stack(self, rows: list[Tensor], shape: tuple[int, ...]) -> Tensor:
         if not rows:
-            return torch.empty(0, *shape, dtype=torch.float32, device=self._runtime.device)
+            return torch.empty(0, *shape, dtype=torch.float32, device=self._runtime.model.device)
         return torch.stack([functional.pad(row, (0, rows[-1].shape[-1] - row.shape[-1])) for row in rows])

@@ -16,13 +16,7 @@ from pathlib import Path
 import torch
 
 # These declare the operators that the library implements.
-from lockstep.kernels.ops import (
-    attention,  # noqa: F401
-    linear,  # noqa: F401
-    lookup,  # noqa: F401
-    norm,  # noqa: F401
-    sample,  # noqa: F401
-)
+from lockstep.kernels.ops import attention, convolution, linear, lookup, norm, sample  # noqa: F401
 from lockstep.support.errors import BuildError
 from lockstep.support.store import Artifact, cache_folder, fingerprint
 

@@ -1,4 +1,4 @@
-"""A weight matrix in the number format and memory layout that its back end reads."""
+"""A weight matrix: its number format, and the layout in memory that its back end reads."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -9,82 +9,105 @@ from torch.nn import functional
 
 from lockstep.kernels.formats.quantized import BITS, GROUP, Quantized
 from lockstep.kernels.library import Backend, declare
-from lockstep.support.sizes import round_up
+from lockstep.support.sizes import divide_up, round_up
 
 DENSE_FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# These are `kStrip`, `kPanel`, `kBlock`, `kPlanes` and the size of `Codebook` in csrc/kernels.h.
-_DENSE_PANEL, _QUANTIZED_PANEL, _BLOCK, _PLANES, _CODEBOOK_WORDS = 48, 16, 8, 4, 6
+FORMATS = (*DENSE_FORMATS, *BITS)  # In the order of `Format` in csrc/kernels.h.
+
+# These are `kStrip`, `kPanel`, `kOctet`, `kPlanes` and the size of `Codebook` in csrc/kernels.h.
+_STRIP, _PANEL, _OCTET, _PLANES, _CODEBOOK_WORDS = 48, 16, 8, 4, 6
 
 
 class Matrix(nn.Module):
-    """`[rows, columns]` weights, one row per output. It starts on the meta device, without memory.
+    """`[rows, columns]` weights, with one row for each output. It starts on the meta device, without memory.
 
-    The reference and Triton back ends keep rows whole: `data` is `[rows, columns]`, or the two tensors of
-    `Quantized`. The CPU back end interleaves rows into panels, so that each vector lane sums one output from first
-    column to last, and deals a row's words in turn to planes, which are read side by side. That makes
-    `[planes, panels, words / planes, panel, word]`, where a word is one number or four bytes of codes.
-    It can also `pack` bf16 panels into 12 bits a weight, and `codebooks` then says how to read each.
+    This layout, which the reference and Triton back ends read, keeps rows whole: `data` is `[rows, columns]`, or
+    `data` and `scales` are the two tensors of `Quantized`.
     """
 
     data: Tensor
     scales: Tensor | None
-    codebooks: Tensor | None
 
     def __init__(self, rows: int, columns: int, format: str, backend: Backend) -> None:
         super().__init__()
         self.rows, self.columns, self.format, self.backend = rows, columns, format, backend
-        self.spare_bytes = 0  # How much of `data` packing has emptied.
-        self._panel = _QUANTIZED_PANEL if format in BITS else _DENSE_PANEL
-        self._panels = round_up(rows, self._panel) // self._panel
+        self.spare_bytes = 0  # How much of `data` is empty after `pack`.
         if format in BITS:
-            groups = round_up(columns, GROUP) // GROUP
-            self.register_buffer("data", self._empty(groups * GROUP * BITS[format] // 8, torch.uint8, word=4))
-            self.register_buffer("scales", self._empty(groups, torch.float16, planes=1))
+            groups = divide_up(columns, GROUP)
+            self.register_buffer("data", self._empty(groups * GROUP * BITS[format] // 8, torch.uint8))
+            self.register_buffer("scales", self._empty(groups, torch.float16, is_scales=True))
         else:
-            width = round_up(columns, _BLOCK) if backend == "cpu" else columns
-            self.register_buffer("data", self._empty(width, DENSE_FORMATS[format]))
+            self.register_buffer("data", self._empty(columns, DENSE_FORMATS[format]))
             self.register_buffer("scales", None)
-        codebooks = torch.empty(self._panels, _CODEBOOK_WORDS, dtype=torch.int32, device="meta")
-        packs = (format, backend) == ("bf16", "cpu") and columns % _BLOCK == 0
-        self.register_buffer("codebooks", codebooks if packs else None, persistent=False)
-
-    def _empty(self, width: int, dtype: torch.dtype, word: int = 1, planes: int = _PLANES) -> Tensor:
-        interleaved = planes, self._panels, width // word // planes, self._panel, word
-        return torch.empty(interleaved if self.backend == "cpu" else (self.rows, width), dtype=dtype, device="meta")
 
     def write(self, rows: range, values: Tensor | Quantized) -> None:
         """Overwrite `rows` in place. A quantised matrix takes `Quantized` values, and a packed one is unpacked."""
         self.pack(False)
-        if isinstance(values, Quantized):
-            assert self.scales is not None
-            self._write(self.data, rows, values.codes)
-            self._write(self.scales, rows, values.scales)
-        else:
-            self._write(self.data, rows, values)
-
-    def _write(self, target: Tensor, rows: range, values: Tensor) -> None:
-        values = values.to(target.device, target.dtype)
-        if self.backend != "cpu":
-            target[rows.start : rows.stop : rows.step] = values
-            return
-        by_row = target.permute(1, 3, 2, 0, 4)
-        if padding := by_row.shape[2:].numel() - values.shape[1]:
-            values = functional.pad(values, (0, padding))
-        index = torch.arange(rows.start, rows.stop, rows.step)
-        by_row[index // self._panel, index % self._panel] = values.unflatten(1, by_row.shape[2:])
+        for target, new in zip(self.buffers(), [values] if isinstance(values, Tensor) else values, strict=False):
+            self._write(target, rows, new.to(target.device, target.dtype))
 
     def pack(self, packed: bool = True) -> None:
-        """Make the weights quicker to read, in place and with nothing lost: see csrc/packing.h."""
+        """Make the weights quicker to read, in place and with nothing lost, if this layout has a way to."""
+
+    def _empty(self, width: int, dtype: torch.dtype, is_scales: bool = False) -> Tensor:
+        return torch.empty(self.rows, width, dtype=dtype, device="meta")
+
+    def _write(self, target: Tensor, rows: range, values: Tensor) -> None:
+        target[rows.start : rows.stop : rows.step] = values
+
+    def extra_repr(self) -> str:
+        return f"{self.rows} x {self.columns}, {self.format}"
+
+
+class PanelMatrix(Matrix):
+    """The CPU back end's layout: `[planes, panels, words / planes, rows of a panel, word]`.
+
+    A word is one number, or four bytes of codes. A panel interleaves its rows, so that each vector lane sums one
+    output from its first column to its last. A row's words are dealt in turn to four planes, which are read side by
+    side. For example, the weight in row 50 and column 6 of a dense matrix is `data[6 % 4, 50 // 48, 6 // 4, 50 % 48]`.
+
+    `pack` shrinks bf16 panels to 12 bits a weight, and `codebooks` then says how to read each: see csrc/packing.h.
+    """
+
+    codebooks: Tensor | None
+
+    def __init__(self, rows: int, columns: int, format: str) -> None:
+        super().__init__(rows, columns, format, "cpu")
+        codebooks = torch.empty(divide_up(rows, _STRIP), _CODEBOOK_WORDS, dtype=torch.int32, device="meta")
+        packs = format == "bf16" and columns % _OCTET == 0
+        self.register_buffer("codebooks", codebooks if packs else None, persistent=False)
+
+    def operands(self) -> tuple[Tensor, Tensor | None, Tensor | None, int, int]:
+        """The arguments by which a C++ op is given this matrix."""
+        return self.data, self.scales, self.codebooks, FORMATS.index(self.format), self.rows
+
+    def pack(self, packed: bool = True) -> None:
         if self.codebooks is not None and not self.data.is_meta:
             op = torch.ops.lockstep.cpu_pack.default
             self.spare_bytes = op(self.data, self.codebooks, self.rows, self.columns, packed)
 
+    def _empty(self, width: int, dtype: torch.dtype, is_scales: bool = False) -> Tensor:
+        panel = _PANEL if self.format in BITS else _STRIP
+        planes, word = (1, 1) if is_scales else (_PLANES, 4 if self.format in BITS else 1)
+        words = width if is_scales else round_up(width, _OCTET) // word
+        return torch.empty(
+            planes, divide_up(self.rows, panel), words // planes, panel, word, dtype=dtype, device="meta"
+        )
+
+    def _write(self, target: Tensor, rows: range, values: Tensor) -> None:
+        by_row = target.permute(1, 3, 2, 0, 4)
+        if padding := by_row.shape[2:].numel() - values.shape[1]:
+            values = functional.pad(values, (0, padding))
+        index, panel = torch.arange(rows.start, rows.stop, rows.step), by_row.shape[1]
+        by_row[index // panel, index % panel] = values.unflatten(1, by_row.shape[2:])
+
     # Packed bytes are no numbers, so whatever converts, saves or loads this module gets plain weights.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if fn(self.data.new_empty(0)).dtype != self.data.dtype:
+        dtype = fn(self.data.new_empty(0)).dtype
+        if dtype != self.data.dtype:
             self.pack(False)
-            self.codebooks = None
+            self._become(dtype)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -98,11 +121,18 @@ class Matrix(nn.Module):
         own = self.data
         super()._load_from_state_dict(*arguments, **keywords)
         if self.data is not own:  # With `assign=True` it is the caller's tensor, which has to stay as it is.
-            self.codebooks = None
+            self._become(self.data.dtype)
         self.pack()
 
-    def extra_repr(self) -> str:
-        return f"{self.rows} x {self.columns}, {self.format}"
+    def _become(self, dtype: torch.dtype) -> None:
+        """Take note that `data` is about to be, or has been, replaced by a tensor of `dtype` that is never packed."""
+        self.codebooks = None
+        self.format = next((name for name, own in DENSE_FORMATS.items() if own == dtype), self.format)
+
+
+def new_matrix(rows: int, columns: int, format: str, backend: Backend) -> Matrix:
+    """A matrix without memory, in the layout that `backend` reads."""
+    return PanelMatrix(rows, columns, format) if backend == "cpu" else Matrix(rows, columns, format, backend)
 
 
 @declare("cpu_pack(Tensor(a!) data, Tensor(b!) codebooks, int rows, int columns, bool packed) -> int")

@@ -25,10 +25,9 @@ def in_groups(values: Tensor) -> Tensor:
     return functional.pad(values.float(), (0, -values.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
 
 
-def dequantize(codes: Tensor, scales: Tensor, columns: int) -> Tensor:
+def dequantize(codes: Tensor, scales: Tensor, bits: int, columns: int) -> Tensor:
     """The float32 values `[rows, columns]`."""
     codes = codes.unflatten(1, (scales.shape[1], -1))
-    bits = 8 * codes.shape[2] // GROUP
     if bits == 4:
         codes = torch.cat([codes & 15, codes >> 4], dim=2)
     levels = codes.float() - 2 ** (bits - 1)

@@ -1,7 +1,10 @@
-"""Attention over a static cache, with the head norms, rope and the cache write folded in.
+"""Attention over a paged cache, with the head norms, rope and the cache write folded in.
 
-Keys and values are each `[layers, slots, kv_heads, capacity, width]`, where capacity and width (the head size)
-are rounded up to `BLOCK`. The CPU back end stores each block of keys transposed, `[width, BLOCK]`.
+Keys and values are each `[layers, kv_heads, pages, PAGE, width]`, where width is the head size rounded up to a
+multiple of `PAGE`. The CPU back end stores each page of keys transposed, as `[width, PAGE]`.
+
+`tables` is int32 `[tables, pages of a sequence]`, and each of its rows lists one sequence's pages in order. With the
+row `[7, 2, 9]`, the token at index 20 lies at offset 4 of page 2. Entries that no token can see are never read.
 """
 
 from typing import NamedTuple
@@ -11,12 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from lockstep.kernels.library import Backend, declare, library
+from lockstep.support.sizes import divide_up
 
-BLOCK = 16
+PAGE = 16  # Tokens per page.
 
-# The columns of `places`, int64 [tokens, 3]. A token is written to INDEX of SLOT and sees the keys before END.
-# A negative SLOT marks filler, which writes nothing and gives zeros.
-SLOT, INDEX, END = range(3)
+# The columns of `places`, int64 [tokens, 3]. A token is written to INDEX of the sequence whose pages row TABLE lists,
+# and it sees the keys before END. A negative TABLE marks filler, which writes nothing and gives zeros.
+TABLE, INDEX, END = range(3)
 
 
 class Heads(NamedTuple):
@@ -44,6 +48,7 @@ def attention(
     qkv: Tensor,
     keys: Tensor,
     values: Tensor,
+    tables: Tensor,
     layer: int,
     places: Tensor,
     heads: Heads,
@@ -59,7 +64,7 @@ def attention(
     A token that sees a key or value too large for the cache's type gives no finite result.
     """
     op = getattr(torch.ops.lockstep, f"{backend}_attention").default
-    return op(qkv, keys, values, layer, places, rotation, mask, *heads)
+    return op(qkv, keys, values, tables, layer, places, rotation, mask, *heads)
 
 
 def split_heads(qkv: Tensor, heads: Heads, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,7 +86,7 @@ def split_heads(qkv: Tensor, heads: Heads, rotation: Tensor | None) -> tuple[Ten
 
 
 def probabilities(query: Tensor, keys: Tensor, places: Tensor, heads: Heads, mask: Tensor | None) -> Tensor:
-    """Attention weights `[tokens, queries, length]` on one slot's `keys` `[kv_heads, length, size]`."""
+    """Attention weights `[tokens, queries, length]` on one sequence's `keys` `[kv_heads, length, size]`."""
     columns = torch.arange(keys.shape[1], device=keys.device)
     visible = columns < places[:, END, None]
     if heads.window:
@@ -96,8 +101,17 @@ def probabilities(query: Tensor, keys: Tensor, places: Tensor, heads: Heads, mas
     return scores.masked_fill(hidden, -torch.inf).softmax(dim=2).masked_fill(hidden, 0)
 
 
+def read_pages(pages: Tensor, numbers: Tensor, length: int, size: int, transposed: bool = False) -> Tensor:
+    """A sequence's first keys or values, `[kv_heads, length, size]`, from one layer's `pages` and its page table."""
+    # A page that a sliding layer has given back is -1. Any other can stand in for it, since the window hides it.
+    held = pages.index_select(1, numbers[: divide_up(length, PAGE)].clamp(min=0))
+    if transposed:
+        held = held.view(*held.shape[:2], -1, PAGE).transpose(2, 3)
+    return held.flatten(1, 2)[:, :length, :size]
+
+
 def _reference(
-    qkv: Tensor, keys: Tensor, values: Tensor, layer: int, places: Tensor,
+    qkv: Tensor, keys: Tensor, values: Tensor, tables: Tensor, layer: int, places: Tensor,
     rotation: Tensor | None, mask: Tensor | None, *options: object,
 ) -> Tensor:  # fmt: skip
     heads = Heads._make(options)
@@ -107,38 +121,34 @@ def _reference(
     # that is not finite is cleared below. So either makes the key NaN.
     key = key.masked_fill(~(key.isfinite() & value.isfinite()), torch.nan)
     output = query.new_zeros(query.shape)
-    for slot in places[:, SLOT][places[:, SLOT] >= 0].unique().tolist():
-        own = places[:, SLOT] == slot
-        slot_keys, slot_values = (
-            keys[layer, slot, :, :, : heads.size],
-            values[layer, slot, :, :, : heads.size],
-        )
-        slot_keys[:, places[own, INDEX]] = key[own].transpose(0, 1)
-        slot_values[:, places[own, INDEX]] = value[own].transpose(0, 1)
-        live = int(places[own, END].max())
-        own_mask = None if mask is None else mask[own]
-        weights = probabilities(query[own], slot_keys[:, :live], places[own], heads, own_mask)
+    for table in places[:, TABLE][places[:, TABLE] >= 0].unique().tolist():
+        own = places[:, TABLE] == table
+        indices, live = places[own, INDEX], int(places[own, END].max())
+        for cache, new in (keys[layer], key[own]), (values[layer], value[own]):
+            cache[:, tables[table, indices // PAGE], indices % PAGE, : heads.size] = new.transpose(0, 1)
+        own_keys, own_values = (read_pages(cache[layer], tables[table], live, heads.size) for cache in (keys, values))
+        weights = probabilities(query[own], own_keys, places[own], heads, None if mask is None else mask[own])
         # 0 * NaN is NaN, so hidden values are cleared; a visible one has already spoilt its key's score.
-        finite = slot_values[:, :live].float().nan_to_num(0, 0, 0)
+        finite = own_values.float().nan_to_num(0, 0, 0)
         output[own] = torch.einsum("tkgl,kld->tkgd", weights.unflatten(1, (len(finite), -1)), finite).flatten(1, 2)
     return output.flatten(1)
 
 
-def _attention_shape(
-    qkv: Tensor, keys: Tensor, values: Tensor, layer: int, places: Tensor,
+def attention_shape(
+    qkv: Tensor, keys: Tensor, values: Tensor, tables: Tensor, layer: int, places: Tensor,
     rotation: Tensor | None, mask: Tensor | None, queries: int, size: int, *_: object,
 ) -> Tensor:  # fmt: skip
     return qkv.new_empty(qkv.shape[0], queries * size)
 
 
 ARGUMENTS = (
-    "(Tensor qkv, Tensor(a!) keys, Tensor(b!) values, int layer, Tensor places, Tensor? rotation, Tensor? mask,"
-    " int queries, int size, float scale, int window, float softcap, Tensor? query_norm, Tensor? key_norm,"
-    " float eps) -> Tensor"
+    "(Tensor qkv, Tensor(a!) keys, Tensor(b!) values, Tensor tables, int layer, Tensor places, Tensor? rotation,"
+    " Tensor? mask, int queries, int size, float scale, int window, float softcap, Tensor? query_norm,"
+    " Tensor? key_norm, float eps) -> Tensor"
 )
-declare("cpu_attention" + ARGUMENTS)(_attention_shape)
+declare("cpu_attention" + ARGUMENTS)(attention_shape)
 # Traced, the reference would have to read the whole cache under a mask. As an op it reads the live part.
-declare("reference_attention" + ARGUMENTS)(_attention_shape)
+declare("reference_attention" + ARGUMENTS)(attention_shape)
 library.impl("reference_attention", _reference, "CompositeExplicitAutograd")
 
 

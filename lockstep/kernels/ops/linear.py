@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep.kernels.formats.matrix import Matrix
-from lockstep.kernels.formats.quantized import dequantize, round_activations
+from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
+from lockstep.kernels.formats.quantized import BITS, dequantize, round_activations
 from lockstep.kernels.library import declare
 from lockstep.kernels.ops.norm import Norm, normalize
 
@@ -43,9 +43,9 @@ def linear(
     """
     if x.shape[-1] != matrix.columns:
         raise ValueError(f"x has {x.shape[-1]} columns, but the matrix has {matrix.columns}")
-    if matrix.backend == "cpu":
+    if isinstance(matrix, PanelMatrix):
         return torch.ops.lockstep.cpu_linear.default(
-            x, matrix.data, matrix.scales, matrix.codebooks, matrix.rows, *(norm or (None, None, 0.0)),
+            x, *matrix.operands(), *(norm or (None, None, 0.0)),
             bias, _ACTIVATION_CODES[activation], gated, softcap, residual,
         )  # fmt: skip
     if norm is not None:
@@ -69,18 +69,25 @@ def _product(x: Tensor, matrix: Matrix, precise: bool) -> Tensor:
         narrow = (x.is_cuda or matrix.backend == "triton") and not precise
         dtype = matrix.data.dtype if narrow else torch.float32
         return functional.linear(x.to(dtype), matrix.data.to(dtype)).float()
+    bits = BITS[matrix.format]
     if matrix.backend == "triton":
-        return torch.ops.lockstep.triton_quantized_product.default(x, matrix.data, matrix.scales)
-    return functional.linear(round_activations(x), dequantize(matrix.data, matrix.scales, matrix.columns))
+        return torch.ops.lockstep.triton_quantized_product.default(x, matrix.data, matrix.scales, bits)
+    return functional.linear(round_activations(x), dequantize(matrix.data, matrix.scales, bits, matrix.columns))
 
 
 @declare(
-    "cpu_linear(Tensor x, Tensor data, Tensor? scales, Tensor? codebooks, int outputs, Tensor? norm_weight,"
-    " Tensor? norm_bias, float eps, Tensor? bias, int activation, bool gated, float softcap, Tensor? residual)"
-    " -> Tensor"
+    "cpu_linear(Tensor x, Tensor data, Tensor? scales, Tensor? codebooks, int format, int outputs,"
+    " Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor? bias, int activation, bool gated, float softcap,"
+    " Tensor? residual) -> Tensor"
 )
 def _linear_shape(
-    x: Tensor, data: Tensor, scales: Tensor | None, codebooks: Tensor | None, outputs: int, *options: object
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor | None,
+    codebooks: Tensor | None,
+    format: int,
+    outputs: int,
+    *options: object,
 ) -> Tensor:
     *_, gated, _softcap, _residual = options
     return x.new_empty(x.shape[0], outputs // 2 if gated else outputs)

@@ -3,20 +3,18 @@
 import torch
 from torch import Tensor
 
-from lockstep.kernels.formats.matrix import Matrix
-from lockstep.kernels.formats.quantized import dequantize
+from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
+from lockstep.kernels.formats.quantized import BITS, dequantize
 from lockstep.kernels.library import Backend, declare
 
 
 def embed(matrix: Matrix, ids: Tensor, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
     """`residual + scale * matrix[ids]` as float32 `[tokens, columns]`, for int64 `ids` `[tokens]`."""
-    if matrix.backend == "cpu":
-        return torch.ops.lockstep.cpu_embed.default(
-            ids, matrix.data, matrix.scales, matrix.codebooks, matrix.rows, matrix.columns, scale, residual
-        )
+    if isinstance(matrix, PanelMatrix):
+        return torch.ops.lockstep.cpu_embed.default(ids, *matrix.operands(), matrix.columns, scale, residual)
     rows = matrix.data.index_select(0, ids)
     if matrix.scales is not None:
-        rows = dequantize(rows, matrix.scales.index_select(0, ids), matrix.columns)
+        rows = dequantize(rows, matrix.scales.index_select(0, ids), BITS[matrix.format], matrix.columns)
     rows = rows.float() * scale
     return rows if residual is None else residual + rows
 
@@ -27,11 +25,18 @@ def select(x: Tensor, rows: Tensor, *, backend: Backend) -> Tensor:
 
 
 @declare(
-    "cpu_embed(Tensor ids, Tensor data, Tensor? scales, Tensor? codebooks, int rows, int columns, float scale,"
-    " Tensor? residual) -> Tensor"
+    "cpu_embed(Tensor ids, Tensor data, Tensor? scales, Tensor? codebooks, int format, int rows, int columns,"
+    " float scale, Tensor? residual) -> Tensor"
 )
 def _embed_shape(
-    ids: Tensor, data: Tensor, scales: Tensor | None, codebooks: Tensor | None, rows: int, columns: int, *_: object
+    ids: Tensor,
+    data: Tensor,
+    scales: Tensor | None,
+    codebooks: Tensor | None,
+    format: int,
+    rows: int,
+    columns: int,
+    *_: object,
 ) -> Tensor:
     return ids.new_empty(ids.shape[0], columns, dtype=torch.float32)
 

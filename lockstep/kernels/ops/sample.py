@@ -1,5 +1,6 @@
 """Fused softmax and sampling: the token is the argmax of logit / T - log q, with q exponential."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,29 @@ from lockstep.kernels.ops.noise import exponential_noise
 # The columns of `Draw.logprobs`, and the first three of `Draw.summary`.
 MODES = ("raw", "tempered", "processed")
 PEAK, CUTOFF = 3, 4
+
+
+class Sampling(NamedTuple):
+    """One row's arguments for `sample`. The default is greedy."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    seed: int = 0
+
+    @property
+    def settings(self) -> tuple[float, float, float]:
+        return self.temperature, self.top_p, self.min_p
+
+    def counters(self, position: int) -> tuple[int, int, int]:
+        """`position` is the index that the sampled token will have in its sequence."""
+        return self.top_k, self.seed, position
+
+    @property
+    def filters(self) -> bool:
+        """Whether some tokens may be ruled out before one is drawn."""
+        return self.temperature > 0 and (self.top_p < 1 or self.min_p > 0 or self.top_k > 0)
 
 
 class Draw(NamedTuple):
@@ -43,6 +67,13 @@ def sample(
         return _reference(logits.float(), settings, counters, q, first_token)
     op = getattr(torch.ops.lockstep, f"{backend}_sample").default
     return Draw(*op(logits, settings, counters, q, first_token))
+
+
+def sample_rows(logits: Tensor, rows: Sequence[tuple[Sampling, int]], backend: Backend) -> Draw:
+    """`sample`, given each row's arguments and position as Python values."""
+    settings = logits.new_tensor([sampling.settings for sampling, _ in rows])
+    counters = logits.new_tensor([sampling.counters(position) for sampling, position in rows], dtype=torch.int64)
+    return sample(logits, settings, counters, backend=backend)
 
 
 def log_probabilities(logits: Tensor, summary: Tensor, temperature: float, mode: str) -> Tensor:

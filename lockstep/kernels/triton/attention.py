@@ -1,8 +1,8 @@
-"""Attention over the static cache, for any mix of prefill and decoding.
+"""Attention over the paged cache, for any mix of prefill and decoding.
 
 `_prepare` applies the norms and rope and writes the cache. `_attend` is flash attention on a tile whose rows
-are the query heads of one key head, for neighbouring tokens of one slot. With few tokens the live keys are
-split over programs, and `_merge` averages their results. Grids depend on shapes alone.
+are the query heads of one key head, for neighbouring tokens of one sequence. With few tokens the live keys
+are split over programs, and `_merge` averages their results. Grids depend on shapes alone.
 """
 
 import torch
@@ -16,7 +16,7 @@ from lockstep.kernels.triton.arithmetic import add_product, loop_bound, round_to
 from lockstep.kernels.triton.ops import INTERPRETED, Tile, operator, power_of_two, tiles_by_rows, wrap_triton
 from lockstep.support.sizes import divide_up
 
-_SLOT, _INDEX, _END = map(tl.constexpr, (contract.SLOT, contract.INDEX, contract.END))
+_TABLE, _INDEX, _END, _PAGE = map(tl.constexpr, (contract.TABLE, contract.INDEX, contract.END, contract.PAGE))
 
 _PROGRAMS = 8 if INTERPRETED else 1024  # Keys are split until there are about this many programs.
 _MOST_SPLITS = 32
@@ -29,11 +29,11 @@ def _fits(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tl.abs(round_to(x, dtype).to(tl.float32)) < float("inf")
 
 
-@triton.jit(do_not_specialize=["tokens", "layer", "slots", "capacity"])
+@triton.jit(do_not_specialize=["tokens", "layer", "pages", "table_width"])
 def _prepare(
     qkv: tl.tensor, places: tl.tensor, rotation: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor,
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    tokens: tl.tensor, layer: tl.tensor, slots: tl.tensor, capacity: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor,
+    tokens: tl.tensor, layer: tl.tensor, pages: tl.tensor, table_width: tl.tensor,
     QUERIES: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     HALF: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -63,20 +63,21 @@ def _prepare(
     own_value = tl.load(qkv + (rows + KV_HEADS) * SIZE + lanes, present & ~is_query & ~is_value, 0.0)
     x = round_to(tl.where(is_value | (_fits(x, dtype) & _fits(own_value, dtype)), x, float("nan")), dtype)
 
-    slot = tl.load(places + 3 * token + _SLOT, token < tokens, -1)
+    table = tl.load(places + 3 * token + _TABLE, token < tokens, -1)
     index = tl.load(places + 3 * token + _INDEX, token < tokens, 0)
     kv_head = (head - QUERIES) % KV_HEADS
-    entries = (((slot + tl.cast(layer, tl.int64) * slots) * KV_HEADS + kv_head) * capacity + index) * WIDTH + lanes
+    page = tl.load(tables + table * table_width + index // _PAGE, table >= 0, 0)
+    entries = (((kv_head + tl.cast(layer, tl.int64) * KV_HEADS) * pages + page) * _PAGE + index % _PAGE) * WIDTH + lanes
     tl.store(queries + (token * QUERIES + head) * SIZE + lanes, x, present & is_query)
-    tl.store(keys + entries, x, present & (slot >= 0) & ~is_query & ~is_value)
-    tl.store(values + entries, x, present & (slot >= 0) & is_value)
+    tl.store(keys + entries, x, present & (table >= 0) & ~is_query & ~is_value)
+    tl.store(values + entries, x, present & (table >= 0) & is_value)
 
 
-@triton.jit(do_not_specialize=["tokens", "layer", "slots", "capacity", "mask_width"])
+@triton.jit(do_not_specialize=["tokens", "layer", "pages", "table_width", "mask_width"])
 def _attend(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, places: tl.tensor, mask: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, places: tl.tensor, mask: tl.tensor,
     outputs: tl.tensor, log_sums: tl.tensor,
-    tokens: tl.tensor, layer: tl.tensor, slots: tl.tensor, capacity: tl.tensor, mask_width: tl.tensor,
+    tokens: tl.tensor, layer: tl.tensor, pages: tl.tensor, table_width: tl.tensor, mask_width: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, LANES: tl.constexpr,
@@ -85,22 +86,22 @@ def _attend(
     TOKENS: tl.constexpr = ROWS // GROUP
     first, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
-    # The host does not know where one slot's tokens end, so every token gets a program. The first of a run of
-    # equal slots serves the run, up to the next multiple of TOKENS, and the others leave.
-    slot = tl.load(places + 3 * first + _SLOT)
-    if tl.load(places + 3 * (first - 1) + _SLOT, first % TOKENS != 0, slot + 1) == slot:
+    # The host does not know where one sequence's tokens end, so every token gets a program. The first of a run
+    # with one page table serves the run, up to the next multiple of TOKENS, and the others leave.
+    table = tl.load(places + 3 * first + _TABLE)
+    if tl.load(places + 3 * (first - 1) + _TABLE, first % TOKENS != 0, table + 1) == table:
         return
     rows, lanes = tl.arange(0, ROWS), tl.arange(0, LANES)
     token = first + rows // GROUP
     limit = tl.minimum(first - first % TOKENS + TOKENS, tokens)
-    same = tl.load(places + 3 * token + _SLOT, token < limit, slot + 1) == slot
+    same = tl.load(places + 3 * token + _TABLE, token < limit, table + 1) == table
     served = token < tl.min(tl.where(same, limit, token))
     heads = (token * KV_HEADS + kv_head) * GROUP + rows % GROUP
     in_head = (lanes < SIZE)[None, :]
     query = tl.load(queries + heads[:, None] * SIZE + lanes[None, :], served[:, None] & in_head, 0.0)
 
     ends = tl.load(places + 3 * token + _END, served, 0).to(tl.int32)
-    ends = tl.where(slot >= 0, ends, 0)
+    ends = tl.where(table >= 0, ends, 0)
     begin, end = 0, tl.max(ends)
     if WINDOW:
         begins = tl.load(places + 3 * token + _INDEX, served, 0).to(tl.int32) - (WINDOW - 1)
@@ -109,13 +110,15 @@ def _attend(
     begin += split * share
     end = tl.minimum(begin + share, end)
 
-    base = ((slot + tl.cast(layer, tl.int64) * slots) * KV_HEADS + kv_head) * capacity * WIDTH
+    base = (kv_head + tl.cast(layer, tl.int64) * KV_HEADS) * pages * (_PAGE * WIDTH)
     peak = tl.full((ROWS,), -1e30, tl.float32)  # Finite, so that a row which sees nothing stays 0, not NaN.
     total = tl.full((ROWS,), 0, tl.float32)
     output = tl.full((ROWS, LANES), 0, tl.float32)
     for start in range(loop_bound(begin), loop_bound(end), KEYS):
         columns = start + tl.arange(0, KEYS)
-        entries, live = columns[:, None] * WIDTH + lanes[None, :], (columns < end)[:, None] & in_head
+        page = tl.load(tables + table * table_width + columns // _PAGE, columns < end, 0)
+        offsets = (page.to(tl.int64) * _PAGE + columns % _PAGE) * WIDTH
+        entries, live = offsets[:, None] + lanes[None, :], (columns < end)[:, None] & in_head
         key = tl.load(keys + base + entries, live, 0.0)
         scores = add_product(query, tl.trans(key), tl.full((ROWS, KEYS), 0, tl.float32)) * SCALE
         if SOFTCAP != 0:
@@ -175,49 +178,42 @@ def _tile(group: int, lanes: int, dtype: torch.dtype, masked: bool, decoding: bo
     }
 
 
-def _output(
-    qkv: Tensor, keys: Tensor, values: Tensor, layer: int, places: Tensor,
-    rotation: Tensor | None, mask: Tensor | None, queries: int, size: int, *_: object,
-) -> Tensor:  # fmt: skip
-    return qkv.new_empty(qkv.shape[0], queries * size)
-
-
-@operator("triton_attention", contract.ARGUMENTS, _output, mutates=("keys", "values"))
+@operator("triton_attention", contract.ARGUMENTS, contract.attention_shape, mutates=("keys", "values"))
 def attention(
-    qkv: Tensor, keys: Tensor, values: Tensor, layer: int, places: Tensor,
+    qkv: Tensor, keys: Tensor, values: Tensor, tables: Tensor, layer: int, places: Tensor,
     rotation: Tensor | None, mask: Tensor | None, queries: int, size: int, scale: float, window: int,
     softcap: float, query_norm: Tensor | None, key_norm: Tensor | None, eps: float,
 ) -> Tensor:  # fmt: skip
-    if not (keys.is_contiguous() and values.is_contiguous()):
+    if not (keys.is_contiguous() and values.is_contiguous() and tables.is_contiguous()):
         raise ValueError("the cache must be contiguous")
     qkv, places = qkv.contiguous(), places.contiguous()
     rotation, mask, query_norm, key_norm = (
         None if tensor is None else tensor.contiguous() for tensor in (rotation, mask, query_norm, key_norm)
     )
-    tokens, slots, capacity = qkv.shape[0], keys.shape[1], keys.shape[3]
+    tokens, pages, (sequences, table_width) = qkv.shape[0], keys.shape[2], tables.shape
     # What belongs to the architecture is compiled in, so it must not stay symbolic.
-    queries, size, kv_heads = int(queries), int(size), int(keys.shape[2])
+    queries, size, kv_heads = int(queries), int(size), int(keys.shape[1])
     lanes = max(16, power_of_two(size))
     sizes = {"KV_HEADS": kv_heads, "SIZE": size, "WIDTH": int(keys.shape[4]), "LANES": lanes}
 
     prepared = keys.new_empty(tokens, queries, size)
     rows = 256 if INTERPRETED else max(1, 512 // lanes)
     wrap_triton(_prepare)[(divide_up(tokens * (queries + 2 * kv_heads), rows),)](
-        qkv, places, rotation, query_norm, key_norm, prepared, keys, values, tokens, layer, slots, capacity,
+        qkv, places, rotation, query_norm, key_norm, prepared, keys, values, tables, tokens, layer, pages, table_width,
         QUERIES=queries, HALF=0 if rotation is None else int(rotation.shape[1]) // 2, EPS=float(eps),
         ROWS=rows, **sizes,
     )  # fmt: skip
 
-    most_splits = torch.sym_min(divide_up(capacity, _CAPACITY_PER_SPLIT), _MOST_SPLITS)
+    most_splits = torch.sym_min(divide_up(table_width * contract.PAGE, _CAPACITY_PER_SPLIT), _MOST_SPLITS)
     splits = torch.sym_min(most_splits, torch.sym_max(1, _PROGRAMS // torch.sym_max(1, tokens * kv_heads)))
     parts = tokens * queries * splits  # Flat, or tracing would guard on whether a dimension `splits` is 1.
     outputs, log_sums = qkv.new_empty(parts * size), qkv.new_empty(parts)
     group = queries // kv_heads
     few, many = (_tile(group, lanes, keys.dtype, mask is not None, decoding) for decoding in (True, False))
-    for tile, chosen in tiles_by_rows(tokens, slots, few, many):
+    for tile, chosen in tiles_by_rows(tokens, sequences, few, many):
         wrap_triton(_attend)[(chosen * tokens, kv_heads, splits)](
-            prepared, keys, values, places, mask, outputs, log_sums,
-            tokens, layer, slots, capacity, 0 if mask is None else mask.shape[1],
+            prepared, keys, values, tables, places, mask, outputs, log_sums,
+            tokens, layer, pages, table_width, 0 if mask is None else mask.shape[1],
             GROUP=group, SCALE=float(scale), WINDOW=int(window), SOFTCAP=float(softcap), **sizes, **tile,
         )  # fmt: skip
     if statically_known_true(splits == 1):

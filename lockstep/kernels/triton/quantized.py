@@ -25,12 +25,12 @@ _MANY = {"ROWS": 64, "OUTPUTS": 512 if INTERPRETED else 32, "STEP": 1, "num_stag
 @triton.jit(do_not_specialize=["rows"])
 def _round(
     x: tl.tensor, levels: tl.tensor, scales: tl.tensor, rows: tl.tensor,
-    COLUMNS: tl.constexpr, GROUPS: tl.constexpr, PACKED: tl.constexpr, BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr, GROUPS: tl.constexpr, NIBBLES: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Round `BLOCK` groups of activations to int8. For int4 weights, in the order in which those unpack."""
-    groups = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    """Round `AT_ONCE` groups of activations to int8. For int4 weights, in the order in which those unpack."""
+    groups = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     row, lanes = groups // GROUPS, tl.arange(0, _GROUP)[None, :]
-    columns = groups % GROUPS * _GROUP + (lanes // 2 + lanes % 2 * (_GROUP // 2) if PACKED else lanes)
+    columns = groups % GROUPS * _GROUP + (lanes // 2 + lanes % 2 * (_GROUP // 2) if NIBBLES else lanes)
     values = tl.load(x + row * COLUMNS + columns, (row < rows) & (columns < COLUMNS), 0.0)
     scale = tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0)
     rounded = tl.div_rn(values, tl.maximum(scale, 1e-30)) + _ROUNDER - _ROUNDER
@@ -42,7 +42,7 @@ def _round(
 @triton.jit(do_not_specialize=["row_count"])
 def _multiply(
     levels: tl.tensor, level_scales: tl.tensor, codes: tl.tensor, scales: tl.tensor, y: tl.tensor,
-    row_count: tl.tensor, OUTPUT_COUNT: tl.constexpr, GROUPS: tl.constexpr, PACKED: tl.constexpr,
+    row_count: tl.tensor, OUTPUT_COUNT: tl.constexpr, GROUPS: tl.constexpr, NIBBLES: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Take `STEP` groups at a time through one plain product, in which each has `ROWS` columns of its own.
@@ -50,7 +50,7 @@ def _multiply(
     A column holds one row's levels for its group and zeros for the other groups, which keeps the groups' sums
     apart. A batched `tl.dot` would need no zeros, but Triton has miscompiled those in loops.
     """
-    BYTES: tl.constexpr = _GROUP // 2 if PACKED else _GROUP
+    BYTES: tl.constexpr = _GROUP // 2 if NIBBLES else _GROUP
     first_row = tl.program_id(0).to(tl.int64) * ROWS
     outputs = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     columns, lanes = tl.arange(0, STEP * ROWS)[None, :], tl.arange(0, STEP * _GROUP)[:, None]
@@ -59,7 +59,7 @@ def _multiply(
     for start in range(0, GROUPS, STEP):
         places = start * BYTES + tl.arange(0, STEP * BYTES)[None, :]
         code = tl.load(codes + outputs * (GROUPS * BYTES) + places, is_output & (places < GROUPS * BYTES), 0)
-        if PACKED:
+        if NIBBLES:
             weights = tl.join(code & 15, code >> 4).reshape(OUTPUTS, STEP * _GROUP).to(tl.int8) - 8
         else:
             weights = (code ^ 128).to(tl.int8)
@@ -74,26 +74,26 @@ def _multiply(
     tl.store(y + rows * OUTPUT_COUNT + outputs, total, is_output & (rows < row_count))
 
 
-def _output(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+def _output(x: Tensor, codes: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape[0], codes.shape[0])
 
 
-@operator("triton_quantized_product", "(Tensor x, Tensor codes, Tensor scales) -> Tensor", _output)
-def quantized_product(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    """`round_activations(x) @ dequantize(codes, scales).T`, from and to float32."""
+@operator("triton_quantized_product", "(Tensor x, Tensor codes, Tensor scales, int bits) -> Tensor", _output)
+def quantized_product(x: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
+    """`round_activations(x) @ dequantize(codes, scales, bits).T`, from and to float32."""
     x, codes, scales = x.contiguous(), codes.contiguous(), scales.contiguous()
     rows, outputs, groups = x.shape[0], int(codes.shape[0]), int(scales.shape[1])
-    sizes = {"GROUPS": groups, "PACKED": int(codes.shape[1]) < groups * formats.GROUP}
+    sizes = {"GROUPS": groups, "NIBBLES": int(bits) == 4}
     levels, level_scales = (
         x.new_empty(rows, groups, formats.GROUP, dtype=torch.int8),
         x.new_empty(rows, groups),
     )
-    block = 1024 if INTERPRETED else 16
-    wrap_triton(_round)[(divide_up(rows * groups, block),)](
-        x, levels, level_scales, rows, COLUMNS=int(x.shape[1]), BLOCK=block, **sizes
+    at_once = 1024 if INTERPRETED else 16
+    wrap_triton(_round)[(divide_up(rows * groups, at_once),)](
+        x, levels, level_scales, rows, COLUMNS=int(x.shape[1]), AT_ONCE=at_once, **sizes
     )
 
-    y = _output(x, codes, scales)
+    y = _output(x, codes)
     for tile, chosen in tiles_by_rows(rows, _FEW_ROWS, _FEW, _MANY):
         grid = (chosen * divide_up(rows, tile["ROWS"]), divide_up(outputs, tile["OUTPUTS"]))
         wrap_triton(_multiply)[grid](

@@ -133,11 +133,11 @@ def _mirror(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _weigh_list(
     values: tl.tensor, length: tl.tensor, pivots: tl.tensor, peak: tl.tensor, temperature: tl.tensor,
-    count: tl.tensor, BLOCK: tl.constexpr,
+    count: tl.tensor, AT_ONCE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     weights = tl.full((PIVOTS,), 0, tl.int64)
-    for start in range(0, loop_bound(length), BLOCK):
-        columns = start + tl.arange(0, BLOCK)
+    for start in range(0, loop_bound(length), AT_ONCE):
+        columns = start + tl.arange(0, AT_ONCE)
         x = tl.load(values + columns, columns < length, float("-inf")).to(tl.float32)
         weights += _weigh(x, pivots, peak, temperature, count)
     return weights
@@ -146,7 +146,7 @@ def _weigh_list(
 @triton.jit
 def _search(
     values: tl.tensor, length: tl.tensor, low: tl.tensor, high: tl.tensor, target: tl.tensor,
-    peak: tl.tensor, temperature: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr,
+    peak: tl.tensor, temperature: tl.tensor, count: tl.tensor, AT_ONCE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The largest float32 in [low, high] at which `values` weigh at least `target`, or else `low`."""
     first = _mirror(low.to(tl.int32, bitcast=True)).to(tl.int64)
@@ -155,7 +155,7 @@ def _search(
         stride = (last - first) // PIVOTS + 1
         ranks = tl.minimum(first + stride * tl.arange(0, PIVOTS), last)
         pivots = _mirror(ranks.to(tl.int32)).to(tl.float32, bitcast=True)
-        weights = _weigh_list(values, length, pivots, peak, temperature, count, BLOCK)
+        weights = _weigh_list(values, length, pivots, peak, temperature, count, AT_ONCE)
         first = tl.max(tl.where(weights >= target, ranks, first))
         last = tl.minimum(first + stride - 1, last)
     return _mirror(first.to(tl.int32)).to(tl.float32, bitcast=True)
@@ -164,7 +164,7 @@ def _search(
 @triton.jit
 def settle(
     shortlist: tl.tensor, settings: tl.tensor, counters: tl.tensor, extremes: tl.tensor, tallies: tl.tensor,
-    thresholds: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, TILES: tl.constexpr, LANES: tl.constexpr,
+    thresholds: tl.tensor, VOCAB: tl.constexpr, AT_ONCE: tl.constexpr, TILES: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the row's threshold, -inf without filters. A row of one tile is its own shortlist."""
     row = tl.program_id(0).to(tl.int64)
@@ -182,9 +182,9 @@ def settle(
                 length = tl.load(tallies + row * TALLIES + LISTED).to(tl.int32)
                 high, target = tl.minimum(high, peak), tl.where(has_k & has_p, top_k, missing)
             if has_k | (TILES > 1):
-                low = _search(values, length, low, high, target, peak, temperature, has_k, BLOCK)
+                low = _search(values, length, low, high, target, peak, temperature, has_k, AT_ONCE)
             if has_p & (has_k | (TILES == 1)):  # The list holds all that is left, so it gives the whole mass.
-                mass = _weigh_list(values, length, tl.broadcast_to(low, PIVOTS), peak, temperature, False, BLOCK)
+                mass = _weigh_list(values, length, tl.broadcast_to(low, PIVOTS), peak, temperature, False, AT_ONCE)
                 target = _nucleus(top_p, tl.max(mass))
-                low = _search(values, length, low, peak, target, peak, temperature, False, BLOCK)
+                low = _search(values, length, low, peak, target, peak, temperature, False, AT_ONCE)
     tl.store(thresholds + row, low)

@@ -1,18 +1,18 @@
 """The files that hold a checkpoint's tensors: safetensors, or else PyTorch's pickles."""
 
-import math
 import mmap
 import pickle
 import zipfile
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors
 import torch
 from torch import Tensor
 
+from lockstep.models.checkpoint.source import Entry
 from lockstep.support.errors import CheckpointError, first_line
 from lockstep.support.files import read_json
 
@@ -42,15 +42,6 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-
-
-class Entry(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def choose_weight_file(exists: Callable[[str], bool]) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep.models.config import Architecture
-from lockstep.models.families import gemma, glm, gpt2, llama, mistral, phi3, qwen
+from lockstep.models.families import gemma, glm, gpt2, lfm2, llama, phi3, qwen
 from lockstep.models.families.settings import Settings
 from lockstep.support.errors import CheckpointError
 
@@ -14,8 +14,9 @@ _READERS: dict[str, Callable[[Settings], Architecture]] = {
     "gemma3_text": gemma.read_gemma3,
     "glm": glm.read_glm,
     "gpt2": gpt2.read_gpt2,
+    "lfm2": lfm2.read_lfm2,
     "llama": llama.read_llama,
-    "mistral": mistral.read_mistral,
+    "mistral": llama.read_mistral,
     "phi3": phi3.read_phi3,
     "qwen2": qwen.read_qwen2,
     "qwen3": qwen.read_qwen3,

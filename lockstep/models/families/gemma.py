@@ -5,7 +5,7 @@ from typing import Any
 
 from lockstep.models.config import Architecture, DecoderConfig
 from lockstep.models.families import llama
-from lockstep.models.families.names import list_sources
+from lockstep.models.families.names import list_tensors
 from lockstep.models.families.settings import Settings
 
 _GEMMA2 = llama.Defaults(
@@ -21,19 +21,17 @@ _GEMMA2 = llama.Defaults(
 )
 _GEMMA3 = replace(_GEMMA2, vocab_size=262208, max_position_embeddings=131072)
 _MODULES = llama.MODULES | {
-    "layers.{}.post_attention_layernorm": "attention_post_norm",
-    "layers.{}.pre_feedforward_layernorm": "mlp_norm",
-    "layers.{}.post_feedforward_layernorm": "mlp_post_norm",
+    "layers.{}.post_attention_layernorm": "mixer_post_norm",
+    "layers.{}.pre_feedforward_layernorm": "feed_forward_norm",
+    "layers.{}.post_feedforward_layernorm": "feed_forward_post_norm",
 }
 
 
 def read_gemma2(settings: Settings) -> Architecture:
-    config = replace(
-        _read_shape(settings, _GEMMA2, slides=lambda layer: layer % 2 == 0),
-        attention_softcap=settings.softcap("attn_logit_softcapping", 50.0),
-        logit_softcap=settings.softcap("final_logit_softcapping", 30.0),
-    )
-    return Architecture(config, list_sources(settings, config, _MODULES, prefixes=llama.PREFIXES, norm_offset=1.0))
+    config = _read_shape(settings, _GEMMA2, slides=lambda layer: layer % 2 == 0)
+    config = config.with_attention(softcap=settings.softcap("attn_logit_softcapping", 50.0))
+    config = replace(config, logit_softcap=settings.softcap("final_logit_softcapping", 30.0))
+    return Architecture(config, list_tensors(settings, config, _MODULES, prefixes=llama.PREFIXES, norm_offset=1.0))
 
 
 def read_gemma3(
@@ -42,14 +40,13 @@ def read_gemma3(
     heads: tuple[str, ...] = ("lm_head.weight",),
 ) -> Architecture:
     period = settings.size("sliding_window_pattern", 6)
+    config = _read_shape(settings, _GEMMA3, slides=lambda layer: (layer + 1) % period != 0, rope_of=_gemma3_rope)
     config = replace(
-        _read_shape(settings, _GEMMA3, slides=lambda layer: (layer + 1) % period != 0, rope_of=_gemma3_rope),
-        qk_norm=True,
-        logit_softcap=settings.softcap("final_logit_softcapping", None),
+        config.with_attention(qk_norm=True), logit_softcap=settings.softcap("final_logit_softcapping", None)
     )
     modules = _MODULES | llama.QK_NORMS
     return Architecture(
-        config, list_sources(settings, config, modules, prefixes=prefixes, heads=heads, norm_offset=1.0)
+        config, list_tensors(settings, config, modules, prefixes=prefixes, heads=heads, norm_offset=1.0)
     )
 
 
@@ -70,12 +67,8 @@ def _read_shape(settings: Settings, defaults: llama.Defaults, **options: Any) ->
     activation = ("hidden_activation", "gelu_pytorch_tanh")
     config = llama.read_shape(settings, defaults, window=settings.window(4096), activation=activation, **options)
     scale = settings.number("query_pre_attn_scalar", 256) ** -0.5
-    return replace(
-        llama.with_attention_bias(settings, config),
-        layers=tuple(replace(layer, attention_scale=scale) for layer in config.layers),
-        post_norms=True,
-        embedding_scale=config.dim**0.5,
-    )
+    config = llama.with_attention_bias(settings, config).with_attention(scale=scale)
+    return replace(config, post_norms=True, embedding_scale=config.dim**0.5)
 
 
 def _gemma3_rope(settings: Settings, layer_type: str) -> dict[str, Any]:

@@ -1,17 +1,17 @@
 """GLM (Du et al. 2022): GPT-2's block, trained to fill blanks, with a second table of positions."""
 
-from lockstep.models.config import Architecture, DecoderConfig, LayerConfig
-from lockstep.models.families.names import list_sources
+from lockstep.models.config import Architecture, AttentionConfig, BlockConfig, DecoderConfig, MlpConfig
+from lockstep.models.families.names import list_tensors
 from lockstep.models.families.settings import Settings
 from lockstep.support.errors import CheckpointError
 
 _MODULES = {
     "word_embeddings": "embedding",
     "transformer.position_embeddings": "positions.0",
-    "transformer.layers.{}.input_layernorm": "attention_norm",
+    "transformer.layers.{}.input_layernorm": "mixer_norm",
     "transformer.layers.{}.attention.query_key_value": "query key value",
     "transformer.layers.{}.attention.dense": "attention_output",
-    "transformer.layers.{}.post_attention_layernorm": "mlp_norm",
+    "transformer.layers.{}.post_attention_layernorm": "feed_forward_norm",
     "transformer.layers.{}.mlp.dense_h_to_4h": "up",
     "transformer.layers.{}.mlp.dense_4h_to_h": "down",
     "transformer.final_layernorm": "norm",
@@ -27,27 +27,21 @@ def read_glm(settings: Settings) -> Architecture:
     length = settings.size("max_sequence_length", 512)
     two_dimensional = settings.flag("block_position_encoding", True)
     # The config's attention_scale guards float16 against overflow and cancels out.
-    layer = LayerConfig(attention_scale=head_dim**-0.5)
+    attention = AttentionConfig(
+        heads=heads, kv_heads=heads, head_dim=head_dim, scale=head_dim**-0.5, qkv_bias=True, output_bias=True
+    )
+    layer = BlockConfig(attention, MlpConfig(hidden_dim=4 * dim, activation="gelu", gated=False, bias=True))
     config = DecoderConfig(
         vocab_size=settings.size("vocab_size", 30592),
         dim=dim,
-        hidden_dim=4 * dim,
-        heads=heads,
-        kv_heads=heads,
-        head_dim=head_dim,
         max_positions=length,
         layers=(layer,) * settings.layers("num_hidden_layers", settings.layers("num_layers", 24)),
         tied=True,
         norm="layer",
         norm_eps=1e-5,
-        activation="gelu",
-        gated=False,
-        qkv_bias=True,
-        attention_output_bias=True,
-        mlp_bias=True,
         position_tables=(length + 1, length + 1) if two_dimensional else (length,),
         prefix_lm=True,
         unified_multitask_encoding=settings.flag("unified_multitask_encoding", False),
     )
     modules = _MODULES | _SECOND_POSITIONS if two_dimensional else _MODULES
-    return Architecture(config, list_sources(settings, config, modules, prefixes=("", "glm."), heads=()))
+    return Architecture(config, list_tensors(settings, config, modules, prefixes=("", "glm."), heads=()))

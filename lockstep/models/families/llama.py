@@ -1,11 +1,11 @@
-"""Llama, and what its descendants share: RMS norms, rope, grouped queries and a gated MLP."""
+"""Llama and Mistral, and what their descendants share: RMS norms, rope, grouped queries and a gated MLP."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lockstep.models.config import Architecture, DecoderConfig, LayerConfig
-from lockstep.models.families.names import list_sources
+from lockstep.models.config import Architecture, AttentionConfig, BlockConfig, DecoderConfig, MlpConfig
+from lockstep.models.families.names import list_tensors
 from lockstep.models.families.rope import read_rope, rope_parameters
 from lockstep.models.families.settings import Settings
 
@@ -14,12 +14,12 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 PREFIXES = ("model.", "")
 MODULES = {
     "embed_tokens": "embedding",
-    "layers.{}.input_layernorm": "attention_norm",
+    "layers.{}.input_layernorm": "mixer_norm",
     "layers.{}.self_attn.q_proj": "query",
     "layers.{}.self_attn.k_proj": "key",
     "layers.{}.self_attn.v_proj": "value",
     "layers.{}.self_attn.o_proj": "attention_output",
-    "layers.{}.post_attention_layernorm": "mlp_norm",
+    "layers.{}.post_attention_layernorm": "feed_forward_norm",
     "layers.{}.mlp.gate_proj": "gate",
     "layers.{}.mlp.up_proj": "up",
     "layers.{}.mlp.down_proj": "down",
@@ -45,9 +45,15 @@ class Defaults:
 
 
 def read_llama(settings: Settings) -> Architecture:
-    config = with_attention_bias(settings, read_shape(settings, Defaults()))
-    config = replace(config, mlp_bias=settings.flag("mlp_bias", False))
-    return Architecture(config, list_sources(settings, config, MODULES, prefixes=PREFIXES))
+    config = with_attention_bias(settings, read_shape(settings, Defaults(), mlp_bias=settings.flag("mlp_bias", False)))
+    return Architecture(config, list_tensors(settings, config, MODULES, prefixes=PREFIXES))
+
+
+def read_mistral(settings: Settings) -> Architecture:
+    """Mistral is Llama with a sliding window."""
+    defaults = Defaults(intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=131072)
+    config = read_shape(settings, defaults, window=settings.window(4096))
+    return Architecture(config, list_tensors(settings, config, MODULES, prefixes=PREFIXES))
 
 
 def read_shape(
@@ -59,61 +65,57 @@ def read_shape(
     rope_of: Callable[[Settings, str], dict[str, Any]] = rope_parameters,
     partial_rope: bool = False,
     activation: tuple[str, str] = ("hidden_act", "silu"),
+    mlp_bias: bool = False,
 ) -> DecoderConfig:
-    """Read a Llama-like model without biases.
+    """Read a Llama-like model whose attention has no biases.
 
     `slides` says which layers have the window if the config does not list them. `rope_of` gives the rope
     settings of a layer type, and `activation` is a key and its default.
     """
     dim = settings.size("hidden_size", defaults.hidden_size)
+    attention = read_heads(settings, defaults, dim)
+    length = settings.size("max_position_embeddings", defaults.max_position_embeddings)
+    layer_types = _read_layer_types(settings, defaults, window, slides)
+    ropes = {
+        kind: read_rope(settings, rope_of(settings, kind), attention.head_dim, length, partial=partial_rope)
+        for kind in sorted(set(layer_types))
+    }
+    hidden_dim = settings.size("intermediate_size", defaults.intermediate_size)
+    mlp = MlpConfig(hidden_dim=hidden_dim, activation=settings.activation(*activation), gated=True, bias=mlp_bias)
+    return DecoderConfig(
+        vocab_size=settings.size("vocab_size", defaults.vocab_size),
+        dim=dim,
+        max_positions=min(scaled.max_positions for scaled in ropes.values()),
+        layers=tuple(
+            BlockConfig(replace(attention, rope=ropes[kind].rope, window=window * (kind == SLIDING)), mlp)
+            for kind in layer_types
+        ),
+        tied=settings.flag("tie_word_embeddings", defaults.tie_word_embeddings),
+        norm="rms",
+        norm_eps=settings.number("rms_norm_eps", defaults.rms_norm_eps),
+    )
+
+
+def read_heads(settings: Settings, defaults: Defaults, dim: int) -> AttentionConfig:
     heads = settings.size("num_attention_heads", defaults.num_attention_heads)
     grouped = settings.get("num_key_value_heads", defaults.num_key_value_heads) is not None
     kv_heads = settings.size("num_key_value_heads", defaults.num_key_value_heads) if grouped else heads
     if heads % kv_heads:
         settings.fail("num_key_value_heads", f"must divide the {heads} attention heads")
     head_dim = settings.size("head_dim", defaults.head_dim or dim // heads)
-    length = settings.size("max_position_embeddings", defaults.max_position_embeddings)
-
-    layer_types = _read_layer_types(settings, defaults, window, slides)
-    ropes = {
-        kind: read_rope(settings, rope_of(settings, kind), head_dim, length, partial=partial_rope)
-        for kind in sorted(set(layer_types))
-    }
-    return DecoderConfig(
-        vocab_size=settings.size("vocab_size", defaults.vocab_size),
-        dim=dim,
-        hidden_dim=settings.size("intermediate_size", defaults.intermediate_size),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        max_positions=min(scaled.max_positions for scaled in ropes.values()),
-        layers=tuple(
-            LayerConfig(attention_scale=head_dim**-0.5, rope=ropes[kind].rope, window=window * (kind == SLIDING))
-            for kind in layer_types
-        ),
-        tied=settings.flag("tie_word_embeddings", defaults.tie_word_embeddings),
-        norm="rms",
-        norm_eps=settings.number("rms_norm_eps", defaults.rms_norm_eps),
-        activation=settings.activation(*activation),
-        gated=True,
-    )
+    return AttentionConfig(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5)
 
 
 def with_attention_bias(settings: Settings, config: DecoderConfig) -> DecoderConfig:
     bias = settings.flag("attention_bias", False)
-    return replace(config, qkv_bias=bias, attention_output_bias=bias)
+    return config.with_attention(qkv_bias=bias, output_bias=bias)
 
 
 def _read_layer_types(settings: Settings, defaults: Defaults, window: int, slides: Callable[[int], bool]) -> list[str]:
     layers = settings.layers("num_hidden_layers", defaults.num_hidden_layers)
-    listed = settings.get("layer_types")
+    listed = settings.layer_types(layers, (FULL, SLIDING))
     if listed is None:
         return [SLIDING if window and slides(layer) else FULL for layer in range(layers)]
-    if not isinstance(listed, list) or len(listed) != layers:
-        settings.fail("layer_types", f"must list {layers} layers")
-    for kind in listed:
-        if kind not in (FULL, SLIDING):
-            settings.fail("layer_types", f"holds the unsupported type {kind!r}")
     if SLIDING in listed and not window:
         settings.fail("layer_types", "has sliding layers, but the model has no window")
     return listed

@@ -4,7 +4,7 @@ from typing import Any
 
 from lockstep.models.config import Architecture
 from lockstep.models.families import llama
-from lockstep.models.families.names import list_sources
+from lockstep.models.families.names import list_tensors
 from lockstep.models.families.rope import rope_parameters
 from lockstep.models.families.settings import Settings
 
@@ -17,10 +17,10 @@ _DEFAULTS = llama.Defaults(
 )
 _MODULES = {
     "embed_tokens": "embedding",
-    "layers.{}.input_layernorm": "attention_norm",
+    "layers.{}.input_layernorm": "mixer_norm",
     "layers.{}.self_attn.qkv_proj": "query key value",
     "layers.{}.self_attn.o_proj": "attention_output",
-    "layers.{}.post_attention_layernorm": "mlp_norm",
+    "layers.{}.post_attention_layernorm": "feed_forward_norm",
     "layers.{}.mlp.gate_up_proj": "gate up",
     "layers.{}.mlp.down_proj": "down",
     "norm": "norm",
@@ -29,7 +29,7 @@ _MODULES = {
 
 def read_phi3(settings: Settings) -> Architecture:
     config = llama.read_shape(settings, _DEFAULTS, window=settings.window(None), rope_of=_rope_of, partial_rope=True)
-    return Architecture(config, list_sources(settings, config, _MODULES, prefixes=llama.PREFIXES))
+    return Architecture(config, list_tensors(settings, config, _MODULES, prefixes=llama.PREFIXES))
 
 
 def _rope_of(settings: Settings, layer_type: str) -> dict[str, Any]:

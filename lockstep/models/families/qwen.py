@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lockstep.models.config import Architecture, DecoderConfig
 from lockstep.models.families import llama
-from lockstep.models.families.names import list_sources
+from lockstep.models.families.names import list_tensors
 from lockstep.models.families.settings import Settings
 
 _DEFAULTS = llama.Defaults(
@@ -14,15 +14,15 @@ _DEFAULTS = llama.Defaults(
 
 def read_qwen2(settings: Settings) -> Architecture:
     settings.accept("attention_bias")  # Qwen2 has its biases whatever this says.
-    config = replace(_read_shape(settings, _DEFAULTS), qkv_bias=True)
-    return Architecture(config, list_sources(settings, config, llama.MODULES, prefixes=llama.PREFIXES))
+    config = _read_shape(settings, _DEFAULTS).with_attention(qkv_bias=True)
+    return Architecture(config, list_tensors(settings, config, llama.MODULES, prefixes=llama.PREFIXES))
 
 
 def read_qwen3(settings: Settings) -> Architecture:
     config = _read_shape(settings, replace(_DEFAULTS, head_dim=128))
-    config = replace(llama.with_attention_bias(settings, config), qk_norm=True)
+    config = llama.with_attention_bias(settings, config).with_attention(qk_norm=True)
     modules = llama.MODULES | llama.QK_NORMS
-    return Architecture(config, list_sources(settings, config, modules, prefixes=llama.PREFIXES))
+    return Architecture(config, list_tensors(settings, config, modules, prefixes=llama.PREFIXES))
 
 
 def _read_shape(settings: Settings, defaults: llama.Defaults) -> DecoderConfig:

@@ -118,6 +118,16 @@ class Settings:
         """A cap on logits, or 0 if it is null."""
         return self.number(key, default) if self.get(key, default) else 0.0
 
+    def layer_types(self, layers: int, supported: tuple[str, ...]) -> list[str] | None:
+        """The type of each layer, if the config lists them."""
+        listed = self.get("layer_types")
+        if listed is not None and (not isinstance(listed, list) or len(listed) != layers):
+            self.fail("layer_types", f"must list {layers} layers")
+        for kind in listed or ():
+            if kind not in supported:
+                self.fail("layer_types", f"holds the unsupported type {kind!r}")
+        return listed
+
     def head_dim(self, dim: int, heads: int) -> int:
         """The width of a head in a model whose heads share out the residual stream."""
         if dim % heads:

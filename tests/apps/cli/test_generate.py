@@ -10,8 +10,9 @@ import torch
 
 from lockstep import BeamSearch, Engine, SamplingParams
 from lockstep.apps.cli.console import show
-from lockstep.apps.cli.options import LoadOptions
-from lockstep.apps.cli.sampling import SamplingOptions
+from lockstep.apps.cli.groups import flags_of
+from lockstep.apps.cli.options import LoadFlags
+from lockstep.apps.cli.sampling import SamplingFlags
 from tests.apps.commands import QUICK, on, run, spawn, strict_json
 from tests.extras import needs
 
@@ -31,13 +32,13 @@ def test_greedy_text_is_that_of_transformers(tiny, model, engine):
 
 def test_every_load_argument_is_a_flag_with_the_same_default():
     defaults = {name: parameter.default for name, parameter in inspect.signature(Engine.load).parameters.items()}
-    assert LoadOptions().arguments() == defaults | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    assert LoadFlags().arguments() == defaults | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
 def test_every_sampling_field_is_a_flag_with_the_same_default():
-    missing = SamplingParams.__dataclass_fields__.keys() - SamplingOptions.__dataclass_fields__.keys()
+    missing = SamplingParams.__dataclass_fields__.keys() - {flag.name for flag in flags_of(SamplingFlags)}
     assert {name for name in missing if not name.startswith("return_")} == {"logits_processors", "stopping_criteria"}
-    assert SamplingOptions().params() == SamplingParams()
+    assert SamplingFlags().params() == SamplingParams()
 
 
 @pytest.mark.parametrize(

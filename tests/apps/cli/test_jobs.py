@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from lockstep import Engine, SamplingParams
-from lockstep.apps.cli.options import LoadOptions
+from lockstep.apps.cli.options import LoadFlags
 from tests.apps.commands import QUICK, count_lines, read_jsonl, run, spawn, wait_until, write_jsonl
 
 ROWS = [{"id": index, "prompt": "The sea" + " is" * (index % 3)} for index in range(12)]
@@ -183,7 +183,7 @@ def test_the_order_of_calls_for_ranks_gives_the_same_file(tiny, command, source,
     run(*command)
     expected = target.read_bytes()
     target.unlink()
-    monkeypatch.setattr(LoadOptions, "engine", lambda _: Engine.load(tiny().folder, **QUICK))
+    monkeypatch.setattr(LoadFlags, "engine", lambda _: Engine.load(tiny().folder, **QUICK))
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
     assert run(*command, "--tensor-parallel").status == 0 and not target.exists()

@@ -198,7 +198,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"prompt": "a", "stream_options": {}}, "stream_options", "needs stream"),
         pytest.param(
             {"prompt": "a", "structured_outputs": {"regex": "("}},
-            None,
+            "structured_outputs",
             "regex is not valid",
             marks=needs("constrained"),
         ),

@@ -2,6 +2,7 @@
 //
 // Keys are cut into spans at fixed cache indices. Each span gets a softmax of its own, and spans are merged
 // from first to last. One thread may do all of a tile's spans or several may share them: the bits are the same.
+// A span is a whole number of pages, so the bits do not depend on where those lie either.
 
 #include <algorithm>
 #include <vector>
@@ -14,10 +15,11 @@
 namespace lockstep {
 namespace {
 
-constexpr int kSpan = 256;
+constexpr int kSpan = 256, kSpanPages = kSpan / kPage;
 constexpr int kMostRows = 6, kVectors = kRegisters / 8, kTileWidth = kVectors * kLanes;
+constexpr int kTilePages = divide_up(kTileWidth, kPage);
 
-// Up to `kMostRows` queries of consecutive tokens in one slot. Row r is query r % group of token r / group.
+// Up to `kMostRows` queries of consecutive tokens of one sequence. Row r is query r % group of token r / group.
 struct Tile {
   int64_t first_row, rows;
   int64_t begin, end;  // The keys that any of them may see.
@@ -38,7 +40,7 @@ class Attender {
   explicit Attender(const Attention& op)
       : op_(op),
         group_(op.queries / op.kv_heads),
-        width_(divide_up(op.size, kPanel) * kPanel),
+        width_(divide_up(op.size, kPage) * kPage),
         stride_(divide_up(width_, kTileWidth) * kTileWidth),
         queries_(query_rows.reserve(op.tokens * op.queries * op.size)) {}
 
@@ -54,20 +56,22 @@ class Attender {
         prepare(item % count, item / count);
         attend(tiles[item % count], item / count);
       });
-    const int64_t blocks = divide_up(op_.tokens, kPanel);
-    parallel_for(op_.kv_heads * blocks, [&](int64_t item) {
-      for (int64_t token = item % blocks * kPanel; token < std::min(op_.tokens, (item % blocks + 1) * kPanel); ++token)
-        prepare(token, item / blocks);
+    const int64_t runs = divide_up(op_.tokens, kPage);
+    parallel_for(op_.kv_heads * runs, [&](int64_t item) {
+      for (int64_t token = item % runs * kPage; token < std::min(op_.tokens, (item % runs + 1) * kPage); ++token)
+        prepare(token, item / runs);
     });
     if (by_span) return attend_by_span(tiles, spans);
     parallel_for(pairs, [&](int64_t item) { attend(tiles[item % count], item / count); });
   }
 
  private:
-  static constexpr int kKeysAhead = 256 / sizeof(Number);  // How far reads are prefetched.
+  static constexpr int kPagesAhead = 256 / sizeof(Number) / kPage;  // How far reads are prefetched.
 
-  Number* head_in(void* cache, int64_t slot, int64_t head) const {
-    return static_cast<Number*>(cache) + (slot * op_.kv_heads + head) * op_.capacity * width_;
+  // One head's part of page `number` of the sequence whose page table is `table`.
+  Number* page_at(void* cache, int64_t table, int64_t number, int64_t head) const {
+    const int64_t page = op_.tables[table * op_.table_width + number];
+    return static_cast<Number*>(cache) + (head * op_.pages + page) * kPage * width_;
   }
 
   float* query_at(int64_t head, int64_t row) const { return queries_ + (head * op_.tokens * group_ + row) * op_.size; }
@@ -94,7 +98,7 @@ class Attender {
   // Readies one token's queries for a key head, and writes its key and value.
   void prepare(int64_t token, int64_t head) const {
     const Place& place = op_.places[token];
-    if (place.slot < 0) return void(std::fill_n(output_at(head, token * group_), group_ * op_.size, 0.f));
+    if (place.table < 0) return void(std::fill_n(output_at(head, token * group_), group_ * op_.size, 0.f));
     const float* heads = op_.qkv + token * (op_.queries + 2 * op_.kv_heads) * op_.size;
     for (int64_t query = 0; query < group_; ++query)
       normalize_and_rotate(heads + (head * group_ + query) * op_.size, op_.query_norm, token,
@@ -102,36 +106,37 @@ class Attender {
     float* key = key_row.reserve(op_.size);
     normalize_and_rotate(heads + (op_.queries + head) * op_.size, op_.key_norm, token, key);
     const float* value = heads + (op_.queries + op_.kv_heads + head) * op_.size;
-    Number* block = head_in(op_.keys, place.slot, head) + place.index / kPanel * kPanel * width_;
-    Number* values = head_in(op_.values, place.slot, head) + place.index * width_;
+    Number* keys = page_at(op_.keys, place.table, place.index / kPage, head) + place.index % kPage;
+    Number* values = page_at(op_.values, place.table, place.index / kPage, head) + place.index % kPage * width_;
     for (int64_t i = 0; i < op_.size; i += kLanes) {
       Number narrow[kLanes];
       store(narrow, load_some(key + i, op_.size - i));
       // A key that overflows becomes NaN. Infinity could score -inf or be capped, and go unreported.
       const Floats rounded = load(narrow);
       store(narrow, abs(rounded) < kInfinity ? rounded : splat(std::numeric_limits<float>::quiet_NaN()));
-      for (int lane = 0; lane < kLanes; ++lane) block[(i + lane) * kPanel + place.index % kPanel] = narrow[lane];
+      for (int lane = 0; lane < kLanes; ++lane) keys[(i + lane) * kPage] = narrow[lane];
       store(values + i, load_some(value + i, op_.size - i));
     }
   }
 
-  // Whether each tile is one token in a slot of its own, as in decoding. Then none waits for another's key.
+  // Whether each tile is one token of a sequence of its own, as in decoding. Then none waits for another's key.
   bool are_independent(const std::vector<Tile>& tiles) const {
     if (int64_t(tiles.size()) != op_.tokens || op_.tokens > 64) return false;
     for (int64_t token = 0; token < op_.tokens; ++token) {
       if (tiles[token].first_row != token * group_ || tiles[token].rows != group_) return false;
       for (int64_t other = 0; other < token; ++other)
-        if (op_.places[other].slot == op_.places[token].slot) return false;
+        if (op_.places[other].table == op_.places[token].table) return false;
     }
     return true;
   }
 
   // The weights have pushed the cache out to memory since the last step.
   void prefetch_start(const Tile& tile, int64_t head) const {
-    const int64_t first = tile.begin / kPanel * kPanel, slot = op_.places[tile.first_row / group_].slot;
-    const int64_t count = std::min<int64_t>(divide_up(tile.end, kPanel) * kPanel - first, kKeysAhead);
-    for (int64_t offset = 0; offset < count * width_ * int64_t(sizeof(Number)); offset += 64)
-      prefetch(head_in(op_.keys, slot, head) + first * width_, offset);
+    const int64_t first = tile.begin / kPage, table = op_.places[tile.first_row / group_].table;
+    for (int64_t number = first; number < std::min(divide_up(tile.end, kPage), first + kPagesAhead); ++number) {
+      const Number* keys = page_at(op_.keys, table, number, head);
+      for (int64_t offset = 0; offset < kPage * width_ * int64_t(sizeof(Number)); offset += 64) prefetch(keys, offset);
+    }
   }
 
   const std::vector<Tile>& plan() const {
@@ -141,8 +146,8 @@ class Attender {
       const Place* places = op_.places;
       // Masked tokens stay apart: a value hidden from one of them has to be skipped, not multiplied by 0.
       for (next = token + 1; next < op_.tokens && !op_.mask; ++next)
-        if (places[next].slot != places[token].slot || places[next].index != places[next - 1].index + 1) break;
-      if (places[token].slot < 0) continue;
+        if (places[next].table != places[token].table || places[next].index != places[next - 1].index + 1) break;
+      if (places[token].table < 0) continue;
       for (int64_t row = token * group_; row < next * group_; row += kMostRows) {
         Tile tile{row, std::min<int64_t>(kMostRows, next * group_ - row), first_visible(places[row / group_]), 0};
         for (int64_t i = 0; i < tile.rows; ++i) tile.end = std::max(tile.end, places[(row + i) / group_].end);
@@ -152,7 +157,7 @@ class Attender {
     return tiles;
   }
 
-  // Turns one row's scores for the keys from `base` on into weights, from `first` to `last` (whole blocks).
+  // Turns one row's scores for the keys from `base` on into weights, from `first` to `last` (whole pages).
   Partial weigh(float* scores, int64_t token, int64_t base, int first, int last) const {
     const Place& place = op_.places[token];
     const int begin = std::clamp<int64_t>(first_visible(place) - base, 0, kSpan);
@@ -179,48 +184,74 @@ class Attender {
     return {peak, sum_lanes(sums)};
   }
 
+  // The pages that a span reads, in order: `count` of keys, as many of values, and then the next span's first keys.
+  // Prefetching runs `lead` pages ahead in this list. It never goes past the live length, where memory may be
+  // untouched and missing it is slow, so the list ends by repeating a page.
+  struct Route {
+    const Number* pages[2 * kSpanPages + kPagesAhead + kTilePages];
+    int count, lead;
+  };
+
+  Route route_of(const Tile& tile, int64_t head, int64_t first, int count) const {
+    Route route;
+    route.count = count, route.lead = std::min(count, kPagesAhead);
+    const int64_t table = op_.places[tile.first_row / group_].table, live = divide_up(tile.end, kPage);
+    for (int i = 0; i < count; ++i) {
+      route.pages[i] = page_at(op_.keys, table, first + i, head);
+      route.pages[count + i] = page_at(op_.values, table, first + i, head);
+    }
+    for (int i = count; i < count + route.lead + kTilePages; ++i)
+      route.pages[count + i] = first + i < live ? page_at(op_.keys, table, first + i, head) : route.pages[count];
+    return route;
+  }
+
+  // The products of a tile's queries with the keys from `first` to `last`, which are those of `route`.
+  template <int Rows>
+  void score(const float* queries, const Route& route, int first, int last, float (*scores)[kSpan + kTileWidth]) const {
+    constexpr int kStep = kTileWidth / kTilePages * sizeof(Number);  // Of each page, the bytes read for one channel.
+    for (int key = 0; key < last - first; key += kTileWidth) {
+      const Number *columns[kVectors], *ahead[kTilePages];
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const int at = std::min(key + vector * kLanes, last - first - kLanes);
+        columns[vector] = route.pages[at / kPage] + at % kPage;
+      }
+      for (int i = 0; i < kTilePages; ++i) ahead[i] = route.pages[key / kPage + route.lead + i] + key % kPage * width_;
+      Floats sums[Rows][kVectors] = {};
+      for (int64_t channel = 0, size = op_.size; channel < size; ++channel) {
+        LOCKSTEP_UNROLL
+        for (int i = 0; i < kTilePages; ++i) prefetch(ahead[i], channel * kStep);
+        add_term(sums, queries + channel, size, columns, channel * kPage);
+      }
+      store_tile(sums, scores[0] + first + key, std::size(scores[0]));
+    }
+  }
+
   template <int Rows>
   void attend_span(const Tile& tile, int64_t head, int64_t span, Partial* partials, float* weighted) const {
-    const int64_t base = span * kSpan, token = tile.first_row / group_, slot = op_.places[token].slot;
+    const int64_t base = span * kSpan, token = tile.first_row / group_;
     const int begin = std::max<int64_t>(tile.begin - base, 0), end = std::min<int64_t>(tile.end - base, kSpan);
-    const int first = begin / kPanel * kPanel, last = divide_up(end, kPanel) * kPanel;
-    const Number* keys = head_in(op_.keys, slot, head) + base * width_;
-    const Number* values = head_in(op_.values, slot, head) + base * width_;
-    // Reading goes from a span's keys to its values to the next span's keys, and prefetching follows suit. It stops
-    // at the live length: beyond it lie pages that were never touched, and missing those is slow.
-    const int64_t key_bytes = width_ * sizeof(Number);
-    const auto ahead = [&](const Number* reading, int key, const Number* next, int64_t step) -> Ahead {
-      if (key + kKeysAhead < end) return {reading, (key + kKeysAhead) * key_bytes, step};
-      return next ? Ahead{next, (key - first) % kKeysAhead * key_bytes, step} : Ahead{reading, key * key_bytes, 0};
-    };
-    const Number* columns[kVectors];
+    const int first = begin / kPage * kPage, last = divide_up(end, kPage) * kPage;
+    const Route route = route_of(tile, head, (base + first) / kPage, (last - first) / kPage);
 
     alignas(64) float scores[Rows][kSpan + kTileWidth];
-    for (int key = first; key < last; key += kTileWidth) {
-      for (int vector = 0; vector < kVectors; ++vector) {
-        const int at = std::min(key + vector * kLanes, last - kLanes);
-        columns[vector] = keys + at / kPanel * kPanel * width_ + at % kPanel;
-      }
-      Floats sums[Rows][kVectors] = {};
-      accumulate(sums, query_at(head, tile.first_row), op_.size, columns, kPanel, op_.size,
-                 ahead(keys, key, values + first * width_, kTileWidth * sizeof(Number)));
-      store_tile(sums, scores[0] + key, std::size(scores[0]));
-    }
+    score<Rows>(query_at(head, tile.first_row), route, first, last, scores);
     for (int row = 0; row < Rows; ++row)
       partials[row] = weigh(scores[row], (tile.first_row + row) / group_, base, first, last);
 
     const bool* mask = op_.mask ? op_.mask + token * op_.mask_width + base : nullptr;
+    const int64_t key_bytes = width_ * sizeof(Number), last_vector = (op_.size - 1) / kLanes * kLanes;
     for (int64_t channel = 0; channel < op_.size; channel += kTileWidth) {
       Floats sums[Rows][kVectors] = {};
       for (int key = begin, stop; key < end; key = std::max(stop, key + 1)) {
-        stop = std::min(key + kKeysAhead, end);
+        stop = std::min((key | (kPage - 1)) + 1, end);
         if (mask) stop = std::find(mask + key, mask + stop, false) - mask;
+        const Number* const* page = route.pages + route.count + unsigned(key - first) / kPage;
+        const int64_t offset = (key & (kPage - 1)) * width_;
+        const Number* columns[kVectors];
         for (int vector = 0; vector < kVectors; ++vector)
-          columns[vector] =
-              values + key * width_ + std::min(channel + vector * kLanes, (op_.size - 1) / kLanes * kLanes);
+          columns[vector] = *page + offset + std::min(channel + vector * kLanes, last_vector);
         accumulate(sums, scores[0] + key, std::size(scores[0]), columns, width_, stop - key,
-                   ahead(values + channel, key, tile.end > base + kSpan ? keys + kSpan * width_ + channel : nullptr,
-                         key_bytes));
+                   {page[route.lead] + offset + channel, 0, key_bytes});
       }
       store_tile(sums, weighted + channel, stride_);
     }

@@ -67,34 +67,35 @@ inline void check_size(int64_t size, const char* name) {
   TORCH_CHECK_VALUE(size > 0 && size <= INT32_MAX, name, " must be from 1 to 2^31 - 1, not ", size);
 }
 
+inline void check_index(int64_t index, int64_t size, const char* name) {
+  TORCH_CHECK_VALUE(index >= 0 && index < size, name, " ", index, " is outside the range 0 to ", size - 1);
+}
+
 inline Matrix checked_matrix(const Tensor& data, const OptionalTensor& scales, const OptionalTensor& codebooks,
-                             int64_t rows, int64_t columns) {
+                             int64_t format, int64_t rows, int64_t columns) {
+  check_index(format, int(Format::kInt4) + 1, "format");
   check_size(rows, "the number of weight rows");
   check_size(columns, "the number of weight columns");
-  Matrix matrix{.rows = rows, .columns = columns};
+  Matrix matrix{.format = Format(format), .rows = rows, .columns = columns};
   const int64_t strips = divide_up(rows, kStrip), panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
-  if (scales) {
-    const int bits = data.dim() == 5 && data.size(2) * kPlanes == groups * 4 ? 4 : 8;
+  const int bits = matrix.format == Format::kInt8 ? 8 : matrix.format == Format::kInt4 ? 4 : 0;
+  TORCH_CHECK_VALUE(scales.has_value() == (bits > 0), "quantised weights have scales, and no others do");
+  if (bits) {
     matrix.data = in_place(data, "weights", at::kByte, {kPlanes, panels, groups * bits / kPlanes, kPanel, 4});
     matrix.scales = in_place(*scales, "scales", at::kHalf, {1, panels, groups, kPanel, 1});
-    matrix.format = bits == 4 ? Format::kInt4 : Format::kInt8;
   } else {
-    const int64_t words = divide_up(columns, kBlock) * kBlock;
-    matrix.data = in_place(data, "weights", data.scalar_type(), {kPlanes, strips, words / kPlanes, kStrip, 1});
-    matrix.format = dense_format(data, "weights");
+    const int64_t words = divide_up(columns, kOctet) * kOctet;
+    const at::ScalarType types[] = {at::kFloat, at::kBFloat16, at::kHalf};
+    matrix.data = in_place(data, "weights", types[format], {kPlanes, strips, words / kPlanes, kStrip, 1});
   }
   if (codebooks) {
     TORCH_CHECK_TYPE(matrix.format == Format::kBFloat, "only bfloat16 weights have codebooks");
-    TORCH_CHECK_VALUE(columns % kBlock == 0, "weights with codebooks need a multiple of 8 columns, not ", columns);
+    TORCH_CHECK_VALUE(columns % kOctet == 0, "weights with codebooks need a multiple of 8 columns, not ", columns);
     constexpr int64_t kWords = sizeof(Codebook) / 4;
     matrix.codebooks = static_cast<Codebook*>(in_place(*codebooks, "codebooks", at::kInt, {strips, kWords}));
   }
   TORCH_CHECK_VALUE(reinterpret_cast<uintptr_t>(matrix.data) % 4 == 0, "weights must be aligned to 4 bytes");
   return matrix;
-}
-
-inline void check_index(int64_t index, int64_t size, const char* name) {
-  TORCH_CHECK_VALUE(index >= 0 && index < size, name, " ", index, " is outside the range 0 to ", size - 1);
 }
 
 }  // namespace lockstep

@@ -25,7 +25,7 @@ struct FloatProduct {
  private:
   static constexpr int kFewRows = 4;  // For more, it is quicker to widen the weights once and keep them.
   static constexpr int kTileRows = kRegisters / 4, kTileWidth = 3 * kLanes;
-  static constexpr int kChunk = 8;  // Blocks that are widened at once: 12 KB, which stay in the first cache.
+  static constexpr int kChunk = 8;  // Octets that are widened at once: 12 KB, which stay in the first cache.
 
   void multiply_packed(const PackedStrip& strip, float* sums) const {
     prefetch(&strip.codebook, 2 * sizeof(Codebook));
@@ -38,7 +38,7 @@ struct FloatProduct {
 
   template <class Reader>
   void sum_columns(const Reader& reader, float* sums) const {
-    if (rows > kFewRows || matrix.columns % kBlock) return widen_in_cache(reader, sums);
+    if (rows > kFewRows || matrix.columns % kOctet) return widen_in_cache(reader, sums);
     with_rows<kFewRows>(rows, [&](auto count) { widen_in_registers<count>(reader, sums); });
   }
 
@@ -46,10 +46,10 @@ struct FloatProduct {
   void widen_in_registers(const Reader reader, float* out) const {
     const int64_t columns = matrix.columns;
     Floats sums[Rows][kStripVectors] = {};
-    for (int64_t block = 0; block < columns / kBlock; ++block) {
-      reader.prefetch_block(block + divide_up(kStreamAhead, Reader::kBlockBytes));
-      const float* factors = x + block * kBlock;
-      reader.widen_block(block, [&](int column, int vector, Floats weights) __attribute__((always_inline)) {
+    for (int64_t octet = 0; octet < columns / kOctet; ++octet) {
+      reader.prefetch_octet(octet + divide_up(kStreamAhead, Reader::kOctetBytes));
+      const float* factors = x + octet * kOctet;
+      reader.widen_octet(octet, [&](int column, int vector, Floats weights) __attribute__((always_inline)) {
         LOCKSTEP_UNROLL
         for (int row = 0; row < Rows; ++row)
           sums[row][vector] = fma(splat(factors[row * columns + column]), weights, sums[row][vector]);
@@ -60,20 +60,20 @@ struct FloatProduct {
 
   template <class Reader>
   void widen_in_cache(const Reader reader, float* sums) const {
-    alignas(64) float wide[kChunk * kBlock][kStrip];
+    alignas(64) float wide[kChunk * kOctet][kStrip];
     const int64_t columns = matrix.columns, tiles = divide_up(rows, kTileRows) * kStrip / kTileWidth;
     const int64_t share = divide_up(kChunk, tiles);  // Of the next chunk, for each tile to prefetch.
-    for (int64_t start = 0; start < columns; start += kChunk * kBlock) {
-      const int64_t depth = std::min<int64_t>(kChunk * kBlock, columns - start), blocks = divide_up(depth, kBlock);
-      for (int64_t block = 0; block < blocks; ++block)
-        reader.widen_block(start / kBlock + block, [&](int column, int vector, Floats weights) {
-          store(wide[block * kBlock + column] + vector * kLanes, weights);
+    for (int64_t start = 0; start < columns; start += kChunk * kOctet) {
+      const int64_t depth = std::min<int64_t>(kChunk * kOctet, columns - start), octets = divide_up(depth, kOctet);
+      for (int64_t octet = 0; octet < octets; ++octet)
+        reader.widen_octet(start / kOctet + octet, [&](int column, int vector, Floats weights) {
+          store(wide[octet * kOctet + column] + vector * kLanes, weights);
         });
       int fetched = 0;
       for (int64_t row = 0; row < rows; row += kTileRows)
         for (int output = 0; output < kStrip; output += kTileWidth) {
           for (int i = 0; i < share && fetched < kChunk; ++i)
-            reader.prefetch_block(start / kBlock + blocks + fetched++);
+            reader.prefetch_octet(start / kOctet + octets + fetched++);
           with_rows<kTileRows>(rows - row, [&](auto count) {
             add_tile<count>(x + row * columns + start, columns, wide[0] + output, depth, start > 0,
                             sums + row * kSumsStride + output);

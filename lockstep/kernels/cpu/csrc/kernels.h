@@ -6,10 +6,11 @@
 
 namespace lockstep {
 
-constexpr int kPanel = 16;  // Outputs per panel of a quantised matrix, and keys per block of the cache.
+constexpr int kPage = 16;   // Tokens per page of the cache. A head's width there is a multiple of it too.
+constexpr int kPanel = 16;  // Outputs per panel of a quantised matrix.
 constexpr int kStrip = 48;  // Outputs per item of work. A strip is one panel of a dense matrix, or three quantised.
 constexpr int kGroup = 32;  // Values per quantisation group.
-constexpr int kBlock = 8;   // A dense matrix's columns are padded to whole blocks.
+constexpr int kOctet = 8;   // A dense matrix's columns are padded to a multiple of this.
 constexpr int kPlanes = 4;  // Parts of a matrix that are read side by side.
 
 constexpr int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
@@ -51,7 +52,7 @@ struct Linear {
 };
 
 struct Place {
-  int64_t slot, index, end;
+  int64_t table, index, end;
 };
 
 struct Attention {
@@ -59,8 +60,9 @@ struct Attention {
   const Place* places;
   int64_t tokens;
   void *keys, *values;  // One layer of the cache.
+  const int32_t* tables;
   Format format;
-  int64_t queries, kv_heads, size, capacity;
+  int64_t queries, kv_heads, size, pages, table_width;
   const float* rotation;
   int64_t frequencies;
   const bool* mask;
@@ -68,6 +70,21 @@ struct Attention {
   float scale, softcap;
   int64_t window;
   Norm query_norm, key_norm;
+  float* out;
+};
+
+// The snapshots of recurrent state that a token starts from and leaves behind.
+struct Handover {
+  static constexpr int64_t kNone = -1, kZeros = -2;
+  int64_t read, write;
+};
+
+struct Convolution {
+  const float* x;
+  const Handover* handovers;
+  int64_t tokens, channels, taps;
+  const float *weight, *bias;
+  float* state;  // One layer's snapshots.
   float* out;
 };
 
@@ -102,6 +119,7 @@ struct Sample {
 
 void linear(const Linear& op);
 void attention(const Attention& op);
+void convolution(const Convolution& op);
 void sample(const Sample& op);
 void normalize(const float* x, int64_t rows, int64_t size, const Norm& norm, const float* residual, float* out);
 void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out);

@@ -46,12 +46,12 @@ void pack_strip(const Matrix& matrix, int64_t strip) {
   const auto planes = dense_planes<BFloat>(matrix);
   // One plane, which is every fourth column, is enough to find the common high bytes.
   Codebook codebook = choose_codes({planes.panel(strip), planes.panel(strip + 1)});
-  const int64_t blocks = matrix.columns / kBlock;
-  std::vector<Quad> lows[] = {std::vector<Quad>(blocks), std::vector<Quad>(blocks)}, codes(blocks);
+  const int64_t octets = matrix.columns / kOctet;
+  std::vector<Quad> lows[] = {std::vector<Quad>(octets), std::vector<Quad>(octets)}, codes(octets);
   std::vector<Outlier> outliers;
   for (uint32_t first = 0; first < matrix.columns; first += 4) {
     const int half = first / 4 % 2;
-    Quad highs, &low = lows[half][first / kBlock], &nibbles = codes[first / kBlock];
+    Quad highs, &low = lows[half][first / kOctet], &nibbles = codes[first / kOctet];
     for (int column = 0; column < 4; ++column) {
       const BFloat* weights = planes.at(strip * kStrip, first + column);
       _Pragma("GCC unroll 48")
@@ -84,9 +84,9 @@ void unpack_strip(const Matrix& matrix, int64_t strip) {
   std::vector<BFloat> weights(matrix.columns * kStrip);
   const PackedStrip packed(matrix, strip);
   const PackedReader reader(packed);
-  for (int64_t block = 0; block < matrix.columns / kBlock; ++block)
-    reader.widen_block(block, [&](int column, int vector, Floats wide) {
-      write(&weights[(block * kBlock + column) * kStrip + vector * kLanes],
+  for (int64_t octet = 0; octet < matrix.columns / kOctet; ++octet)
+    reader.widen_octet(octet, [&](int column, int vector, Floats wide) {
+      write(&weights[(octet * kOctet + column) * kStrip + vector * kLanes],
             __builtin_convertvector(Words(wide) >> 16, Shorts));
     });
   for (const Outlier& outlier : packed.outliers)
@@ -100,12 +100,12 @@ void unpack_strip(const Matrix& matrix, int64_t strip) {
 }  // namespace
 
 void PackedStrip::unpack_output(int output, BFloat* weights) const {
-  for (int64_t block = 0; block < columns / kBlock; ++block) {
+  for (int64_t octet = 0; octet < columns / kOctet; ++octet) {
     LOCKSTEP_UNROLL
-    for (int column = 0; column < kBlock; ++column) {
+    for (int column = 0; column < kOctet; ++column) {
       const int half = column / 4, place = Quad::place(output, column % 4);
-      const int high = codebook.highs[codes[block].bytes[place] >> 4 * half & 15];
-      weights[block * kBlock + column].bits = high << 8 | lows[half][block].bytes[place];
+      const int high = codebook.highs[codes[octet].bytes[place] >> 4 * half & 15];
+      weights[octet * kOctet + column].bits = high << 8 | lows[half][octet].bytes[place];
     }
   }
   for (const Outlier& outlier : outliers)

@@ -39,11 +39,11 @@ inline bool is_packed(const Matrix& matrix, int64_t strip) {
   return matrix.codebooks && matrix.codebooks[strip].is_used;
 }
 
-// The matrix has whole blocks. Whatever a codebook and its strip hold, reading through this stays inside the strip.
+// The matrix has whole octets. Whatever a codebook and its strip hold, reading through this stays inside the strip.
 struct PackedStrip {
   const Codebook& codebook;
   int64_t columns;
-  const Quad *lows[2], *codes;  // For each block, two quads of low bytes, and one whose nibbles are their codes.
+  const Quad *lows[2], *codes;  // For each octet, two quads of low bytes, and one whose nibbles are their codes.
   std::span<const Outlier> outliers;
 
   PackedStrip(const Matrix& matrix, int64_t strip) : codebook(matrix.codebooks[strip]), columns(matrix.columns) {

@@ -41,7 +41,7 @@ class Planes {
 
 template <class Number>
 Planes<Number, kStrip> dense_planes(const Matrix& matrix) {
-  return {matrix, divide_up(matrix.columns, kBlock) * kBlock};
+  return {matrix, divide_up(matrix.columns, kOctet) * kOctet};
 }
 
 // A group has as many words as a code has bits.

@@ -1,7 +1,6 @@
 """Copies a checkpoint's tensors, or a trainer's, into a decoder."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -9,8 +8,9 @@ from torch import Tensor
 from lockstep.kernels.formats.matrix import Matrix
 from lockstep.kernels.formats.quantized import BITS, GROUP, Quantized
 from lockstep.kernels.formats.rounding import quantize
-from lockstep.models.config import Source
-from lockstep.models.parts import Part
+from lockstep.models.checkpoint.source import Tensors
+from lockstep.models.config import StoredTensor
+from lockstep.models.layers.builder import Part
 from lockstep.support.sizes import round_up
 
 # A quantised checkpoint holds these two in place of a matrix, never transposed.
@@ -19,18 +19,11 @@ CODES, SCALES = ".codes", ".scales"
 _VALUES_PER_READ = 1 << 18  # The allocator keeps several times this for each loading thread, for good.
 
 
-class Tensors(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-    def shape(self, name: str) -> tuple[int, ...]: ...
-    def dtype(self, name: str) -> torch.dtype: ...
-    def read(self, name: str, index: tuple[slice, ...] = ()) -> Tensor: ...
-
-
-def stored_name(tensors: Tensors, source: Source) -> str | None:
+def stored_name(tensors: Tensors, source: StoredTensor) -> str | None:
     return next((name for name in source.names if name in tensors or name + CODES in tensors), None)
 
 
-def require_name(tensors: Tensors, source: Source) -> str:
+def require_name(tensors: Tensors, source: StoredTensor) -> str:
     if (name := stored_name(tensors, source)) is None:
         raise ValueError(f"the checkpoint has no tensor {source.names[0]}")
     return name
@@ -39,7 +32,7 @@ def require_name(tensors: Tensors, source: Source) -> str:
 class Transfer:
     """One stored tensor on its way into the decoder. Making it checks the tensor; `run` copies it."""
 
-    def __init__(self, tensors: Tensors, source: Source, parts: Mapping[str, Part]) -> None:
+    def __init__(self, tensors: Tensors, source: StoredTensor, parts: Mapping[str, Part]) -> None:
         self.tensors, self.source, self.name = tensors, source, require_name(tensors, source)
         self.parts = [parts[name] for name in source.parts]
         self.prequantized = self.name not in tensors

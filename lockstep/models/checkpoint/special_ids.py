@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.models.checkpoint.folder import Checkpoint
+from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.support.errors import CheckpointError
 from lockstep.text.tokenizer import Tokenizer
 
@@ -21,7 +21,7 @@ def special_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> SpecialI
     """
     text_config = checkpoint.config.get("text_config") or {}
     configs = [
-        ("generation_config.json", checkpoint.read_json("generation_config.json")),
+        ("generation_config.json", checkpoint.generation_config()),
         ("config.json", checkpoint.config),
         ("config.json", text_config),
     ]
@@ -29,7 +29,7 @@ def special_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> SpecialI
 
     def named(role: str) -> list[int]:
         ids = [token_id for file, config in configs for token_id in _listed_ids(file, config, f"{role}_id")]
-        if tokenizer and (own := tokenizer.role_id(role)) is not None:
+        if tokenizer and (own := getattr(tokenizer, f"{role}_id")) is not None:
             ids.append(own)
         return [token_id for token_id in ids if 0 <= token_id < vocab_size]
 

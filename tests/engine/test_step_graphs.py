@@ -1,15 +1,15 @@
 """The logic around CUDA graphs, on the CPU: buckets, static buffers and the step that is queued ahead."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from lockstep import Engine, SamplingParams
 from lockstep.engine.runner import modes
-from lockstep.engine.runner.inputs import Buffers, Pass, Size
-from lockstep.engine.runner.replay import CudaRecorder, ReplayRunner, bucket_sizes
-from lockstep.engine.runner.runner import Runner
+from lockstep.engine.runner.cuda_graphs import CudaRecorder, GraphRunner, bucket_sizes
+from lockstep.engine.runner.passes import Buffers, Pass, Runner
+from lockstep.kernels.ops.convolution import NONE
+from lockstep.kernels.ops.sample import Sampling
+from lockstep.models.inputs import Size, StepInputs
 
 CPU = torch.device("cpu")
 
@@ -46,13 +46,17 @@ def engines(tiny, monkeypatch):
     """`engines(**options)` gives an engine that replays, its recorder, and a plain engine."""
     opened = []
 
-    def get(**options):
+    def get(family="llama", **options):
         options = {"compile": "eager", "device": "cpu", "threads": 1, "max_batch": 6} | options
         recorder = FakeRecorder()
         with monkeypatch.context() as patch:
-            patch.setattr(modes, "Runner", lambda step, _: ReplayRunner(step, Runner(step, CPU), recorder, step.keys))
-            opened.append(Engine.load(tiny().folder, **options))
-        opened.append(Engine.load(tiny().folder, **options))
+            patch.setattr(
+                modes,
+                "Runner",
+                lambda step, _: GraphRunner(step, Runner(step, CPU), recorder, step.cache.size.tables, CPU),
+            )
+            opened.append(Engine.load(tiny(family).folder, **options))
+        opened.append(Engine.load(tiny(family).folder, **options))
         return opened[-2], recorder, opened[-1]
 
     yield get
@@ -64,19 +68,19 @@ def params(max_tokens, seed=1, **settings):
     return SamplingParams(max_tokens=max_tokens, seed=seed, ignore_eos=True, **settings)
 
 
-def echo(ids, positions, second_positions, places, wanted, inspected, settings, counters):
+def echo(*tensors):
     """A step whose token is its input plus one."""
-    return ids[wanted] + 1, settings.clone(), counters.float(), places[wanted].float()
+    inputs = StepInputs(*tensors)
+    rows = inputs.logit_rows
+    return inputs.ids[rows] + 1, inputs.settings.clone(), inputs.counters.float(), inputs.places[rows].float()
 
 
-def decoding(ids, index, continues=True):
-    rows = range(len(ids))
-    places = [value for slot in rows for value in (slot, index, index + 1)]
-    return replace(
-        Pass.filler(Size(len(ids), len(ids), 0)),
-        ids=ids, positions=[index] * len(ids), places=places, wanted=list(rows),
-        counters=[0, 9, index + 1] * len(ids), continues=continues,
-    )  # fmt: skip
+def decoding(ids, index, continues=True, seed=9, state_rows=0):
+    work = Pass(next_handovers=[NONE, NONE] * len(ids) if continues else None)
+    for table, token in enumerate(ids):
+        work.add_tokens([token], table, index, [NONE, NONE])
+        work.add_rows(1, state_rows, Sampling(seed=seed), index + 1)
+    return work
 
 
 @pytest.mark.parametrize(("max_batch", "sizes"), [(1, [1]), (2, [1, 2]), (6, [1, 2, 4, 6]), (8, [1, 2, 4, 8])])
@@ -88,8 +92,8 @@ def test_buffers_keep_their_addresses_and_every_value():
     buffers = Buffers(Size(3, 3, 0), CPU)
     addresses = [tensor.data_ptr() for tensor in buffers.tensors]
     buffers.load(decoding([1, 2, 3], 7))
-    buffers.load(replace(decoding([4], 5), counters=[0, 2**63 - 1, 6]).padded(Size(3, 3, 0)))
-    ids, _, _, places, _, _, _, counters = buffers.tensors
+    buffers.load(decoding([4], 5, seed=2**63 - 1).padded(Size(3, 3, 0)))
+    ids, places, counters = buffers.tensors.ids, buffers.tensors.places, buffers.tensors.counters
     assert (ids.tolist(), places[:, 0].tolist(), counters[0, 1].item()) == ([4, 0, 0], [0, -1, -1], 2**63 - 1)
     assert [tensor.data_ptr() for tensor in buffers.tensors] == addresses
     assert not any(address % 16 for address in addresses)  # Inductor copies an input that is not aligned.
@@ -97,7 +101,7 @@ def test_buffers_keep_their_addresses_and_every_value():
 
 def test_the_next_step_is_queued_before_a_token_is_read_and_dropped_if_the_guess_was_wrong():
     recorder = FakeRecorder()
-    run = ReplayRunner(echo, lambda work: "fallback", recorder, torch.zeros(1, 4))
+    run = GraphRunner(echo, lambda work: "fallback", recorder, 4, CPU)
     first = run(decoding([10, 20, 30], 5))
     assert (first.tokens, recorder.events) == ([11, 21, 31], [4, 4, "wait"])
     for work, tokens, events in [
@@ -109,18 +113,20 @@ def test_the_next_step_is_queued_before_a_token_is_read_and_dropped_if_the_guess
         recorder.events.clear()
         assert (run(work).tokens, recorder.events) == (tokens, events)
     assert first.logits.tolist() == [[slot, 5, 6] for slot in range(3)]
-    assert run(decoding([1] * 5, 0)) == run(replace(decoding([1], 0), inspected=[0])) == "fallback"
+    assert run(decoding([1] * 5, 0)) == run(decoding([1], 0, state_rows=1)) == "fallback"
 
 
-def test_an_engine_decodes_one_step_ahead_with_one_replay_for_each_token(engines):
-    engine, recorder, plain = engines()
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
+def test_an_engine_decodes_one_step_ahead_with_one_replay_for_each_token(engines, family):
+    engine, recorder, plain = engines(family)
     assert engine.generate(list(range(10)), params(20)) == plain.generate(list(range(10)), params(20))
     assert recorder.events == [1] + [1, "wait"] * 18 + ["wait"]
 
 
 @pytest.mark.parametrize("draft", [None, "ngram"])
-def test_changing_batches_and_stops_give_the_plain_completions(engines, draft):
-    engine, recorder, plain = engines(max_seq_len=32, prefill_chunk=4, draft=draft)
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_changing_batches_and_stops_give_the_plain_completions(engines, family, draft):
+    engine, recorder, plain = engines(family, max_seq_len=32, prefill_chunk=4, draft=draft)
     stops = plain.generate([1], params(8)).token_ids[4:5]
     each = [
         params(20, stop_token_ids=stops), params(3), params(40, top_k=5), params(9, temperature=0),
@@ -147,19 +153,19 @@ def test_a_guess_left_by_an_ended_request_reaches_no_later_one(engines):
     assert engine.beam_search([4], params(8), beams=2) == plain.beam_search([4], params(8), beams=2)
 
 
-def test_a_guess_is_dropped_when_its_slot_is_refilled_from_another(engines):
+def test_a_guess_is_dropped_when_its_page_table_goes_to_another_sequence(engines):
     engine, _, plain = engines(max_batch=2)
     first = [1, 2, 3, 4, 5, 6]
     answer = plain.generate(first, params(2)).token_ids
     second = [1, 2, 3, 4, 5, 9, *answer]  # Its last token is the one guessed after `first`, at the same index.
-    engine.generate([*second, *range(20, 40)], params(1))  # Too long to give up its slot for `second`.
+    engine.generate([*second, *range(20, 40)], params(1))
     engine.generate(first, params(9, stop_token_ids=answer[1:]))
     assert engine.generate(second, params(3)) == plain.generate(second, params(3))
 
 
 @pytest.mark.cuda
 def test_real_graphs_replay_with_new_inputs():
-    run = ReplayRunner(echo, None, CudaRecorder(), torch.zeros(1, 4, device="cuda"))
+    run = GraphRunner(echo, None, CudaRecorder(), 4, torch.device("cuda"))
     outputs = [run(decoding([10 + step] * rows, step)) for step, rows in enumerate([3, 3, 3, 1, 1, 4])]
     assert [out.tokens[-1] for out in outputs] == [11, 12, 13, 14, 15, 16]
     assert [out.logits[0, 1].item() for out in outputs] == [0, 1, 2, 3, 4, 5]

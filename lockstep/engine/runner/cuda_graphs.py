@@ -9,9 +9,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lockstep.engine.runner.graph import PLAIN_OUTPUTS, StepFunction
-from lockstep.engine.runner.inputs import Buffers, Pass, Size
-from lockstep.engine.runner.runner import Outputs, Run
+from lockstep.engine.runner.passes import Buffers, Pass, Run
+from lockstep.engine.runner.rows import Logits, Rows
+from lockstep.engine.runner.step import PLAIN_OUTPUTS, StepFunction
+from lockstep.models.inputs import Size
 
 Replay = Callable[[], Sequence[Tensor]]
 _one_capture = Lock()  # PyTorch allows one at a time in a process.
@@ -83,47 +84,45 @@ def bucket_sizes(max_batch: int) -> list[int]:
 class _Launched(NamedTuple):
     work: Pass
     tokens: Tensor
-    summary: Tensor
-    logits: Tensor
+    logits: Logits
     wait: Replay
-    cache_version: int  # Changes when a prefix is copied between slots, after which equal passes differ in result.
 
 
-class ReplayRunner:
+class GraphRunner:
     """Pads small passes to a bucket and replays its graph. Prefill and hidden states go to `fallback`."""
 
-    def __init__(self, step: StepFunction, fallback: Run, recorder: Recorder, keys: Tensor) -> None:
-        """`keys` are those of the step's cache."""
-        self._fallback, self._recorder, self._keys, self._max_batch = fallback, recorder, keys, keys.shape[1]
+    def __init__(
+        self, step: StepFunction, fallback: Run, recorder: Recorder, max_batch: int, device: torch.device
+    ) -> None:
+        self._fallback, self._recorder, self._max_batch, self._device = fallback, recorder, max_batch, device
         self._ahead: _Launched | None = None
-        self._buckets = {rows: self._record(step, rows) for rows in reversed(bucket_sizes(self._max_batch))}
+        self._buckets = {rows: self._record(step, rows) for rows in reversed(bucket_sizes(max_batch))}
 
     def _record(self, step: StepFunction, rows: int) -> tuple[Buffers, Replay]:
-        buffers = Buffers(Size(rows, rows, 0), self._keys.device)
+        buffers = Buffers(Size(rows, rows, 0), self._device)
         buffers.load(Pass.filler(Size(rows, rows, 0)))
         return buffers, self._recorder.capture(lambda: step(*buffers.tensors)[:PLAIN_OUTPUTS])
 
-    def __call__(self, work: Pass) -> Outputs:
+    def __call__(self, work: Pass) -> Rows:
         ahead, self._ahead = self._ahead, None
-        if work.inspected or len(work.ids) > self._max_batch:
+        if work.size.state_rows or work.size.tokens > self._max_batch:
             return self._fallback(work)
-        # A wrong guess does no harm: it only wrote to each slot's next free index.
-        guessed = ahead and ahead.work == work and ahead.cache_version == self._keys._version
-        current = ahead if ahead and guessed else self._launch(work)
-        ahead = self._launch(work.following(work.ids), current.tokens) if work.continues else None
+        # A wrong guess does no harm: it only wrote to memory that each sequence had reserved for its next token.
+        current = ahead if ahead and ahead.work == work else self._launch(work)
+        ahead = None if work.next_handovers is None else self._launch(work.following(), current.tokens)
         tokens, logprobs = (tensor.tolist() for tensor in current.wait())
         if ahead:
-            ahead.work.ids = tokens
+            ahead.work.inputs.ids[:] = tokens
             self._ahead = ahead
-        return Outputs(tokens, logprobs, current.summary, current.logits)
+        return Rows(tokens, logprobs, current.logits)
 
     def _launch(self, work: Pass, ids: Tensor | None = None) -> _Launched:
         """Queue a replay. `ids`, still on the device, take the place of the pass's own."""
-        rows = min(rows for rows in self._buckets if rows >= len(work.ids))
+        rows = min(rows for rows in self._buckets if rows >= work.size.tokens)
         buffers, replay = self._buckets[rows]
         buffers.load(work.padded(Size(rows, rows, 0)))
         if ids is not None:
-            buffers.tensors[0][: len(ids)] = ids
+            buffers.tensors.ids[: len(ids)] = ids
         # The next replay overwrites these.
-        tokens, logprobs, summary, logits = (output[: len(work.wanted)].clone() for output in replay())
-        return _Launched(work, tokens, summary, logits, self._recorder.fetch([tokens, logprobs]), self._keys._version)
+        tokens, logprobs, summary, logits = (output[: work.size.logit_rows].clone() for output in replay())
+        return _Launched(work, tokens, Logits(logits, summary), self._recorder.fetch([tokens, logprobs]))

@@ -1,6 +1,4 @@
-"""The modules that hold weights. They start on the meta device; `models.loading` gives them memory and values."""
-
-from dataclasses import dataclass
+"""The modules that hold weights, each a thin cover on one op."""
 
 import torch
 from torch import Tensor, nn
@@ -11,32 +9,23 @@ from lockstep.kernels.ops.attention import rotation
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed
 from lockstep.kernels.ops.norm import Norm, normalize
-from lockstep.models.config import DecoderConfig, Rope
+from lockstep.models.config import Rope
+from lockstep.models.sharding.ranks import sum_over_ranks
 
 
-@dataclass(frozen=True)
-class Storage:
-    """The back end that reads the weights, and the number format of each kind of matrix."""
-
-    backend: Backend
-    blocks: str
-    vocabulary: str  # The token embedding and the output layer.
-    positions: str
-
-
-def _vector(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.float32, device="meta")
+def floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="meta")
 
 
 class Normalization(nn.Module):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, size: int, config: DecoderConfig, backend: Backend) -> None:
+    def __init__(self, size: int, bias: bool, eps: float, backend: Backend) -> None:
         super().__init__()
-        self.eps, self.backend = config.norm_eps, backend
-        self.register_buffer("weight", _vector(size))
-        self.register_buffer("bias", _vector(size) if config.norm == "layer" else None)
+        self.eps, self.backend = eps, backend
+        self.register_buffer("weight", floats(size))
+        self.register_buffer("bias", floats(size) if bias else None)
 
     def terms(self) -> Norm:
         return Norm(self.weight, self.bias, self.eps)
@@ -49,19 +38,13 @@ class Linear(nn.Module):
     bias: Tensor | None
 
     def __init__(
-        self,
-        matrix: Matrix,
-        *,
-        bias: bool = False,
-        activation: str = "none",
-        gated: bool = False,
-        softcap: float = 0.0,
-        precise: bool = False,
-    ) -> None:
+        self, matrix: Matrix, *, bias: bool = False, activation: str = "none", gated: bool = False,
+        softcap: float = 0.0, precise: bool = False,
+    ) -> None:  # fmt: skip
         super().__init__()
         self.matrix, self.activation, self.gated, self.softcap = matrix, activation, gated, softcap
         self.precise = precise
-        self.register_buffer("bias", _vector(matrix.rows) if bias else None)
+        self.register_buffer("bias", floats(matrix.rows) if bias else None)
 
     def forward(self, x: Tensor, norm: Normalization | None = None, residual: Tensor | None = None) -> Tensor:
         return linear(
@@ -75,6 +58,17 @@ class Linear(nn.Module):
             residual=residual,
             precise=self.precise,
         )
+
+
+class SummedLinear(Linear):
+    """Each rank holds some columns of this projection. The first rank alone adds the bias and the residual."""
+
+    def __init__(self, matrix: Matrix, bias: bool, is_first: bool) -> None:
+        super().__init__(matrix, bias=bias)
+        self.is_first = is_first
+
+    def forward(self, x: Tensor, norm: Normalization | None = None, residual: Tensor | None = None) -> Tensor:
+        return sum_over_ranks(super().forward(x, norm, residual) if self.is_first else linear(x, self.matrix))
 
 
 class Embedding(nn.Module):
@@ -94,13 +88,27 @@ class Embedding(nn.Module):
         return embed(self.matrix, ids.long(), self.scale, residual)
 
 
+class SummedEmbedding(Embedding):
+    """This rank holds the rows from `first_token` on, and adds zeros for the others."""
+
+    def __init__(self, matrix: Matrix, scale: float, first_token: int) -> None:
+        super().__init__(matrix, scale)
+        self.first_token = first_token
+
+    def forward(self, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows = ids - self.first_token
+        held = rows.clamp(0, self.matrix.rows - 1)
+        x = sum_over_ranks(super().forward(held).masked_fill((held != rows)[..., None], 0))
+        return x if residual is None else residual + x
+
+
 class Rotary(nn.Module):
     frequencies: Tensor
 
     def __init__(self, rope: Rope, backend: Backend) -> None:
         super().__init__()
         self.rope, self.backend = rope, backend
-        self.register_buffer("frequencies", _vector(len(rope.frequencies)))
+        self.register_buffer("frequencies", floats(len(rope.frequencies)))
 
     def forward(self, positions: Tensor) -> Tensor:
         return rotation(positions, self.frequencies, self.rope.scale, backend=self.backend)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Layout:
-    """The default is causal, with a token's index as its position. The rest serves blank filling.
+    """The default is causal, with a token's index as its position.
 
-    The first `context` tokens see each other. Those after them take the position `blank`, counting up from it
-    if `advancing`, and second positions from 1.
+    Otherwise the first `context` tokens see each other. Those after them take the position `blank`, counting up
+    from it if `advancing`, and second positions from 1. `methods.blanks` lays out GLM's sequences in this way.
     """
 
     context: int = 0
@@ -24,6 +24,7 @@ class Layout:
         return index - self.context + 1 if index >= self.context > 0 else 0
 
     def end(self, index: int) -> int:
+        """The token at `index` sees the tokens before this."""
         return max(index + 1, self.context)
 
 

@@ -1,0 +1,53 @@
+"""The options of `Engine.load`. The method's signature and the command line's flags both come from here."""
+
+import os
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+import torch
+
+from lockstep.engine.runner.modes import COMPILE_MODES
+from lockstep.kernels.formats.matrix import DENSE_FORMATS
+from lockstep.models.loading import WEIGHTS
+from lockstep.support.checks import check_settings, flag, integer, one_of, setting
+
+_count = partial(integer, least=1)
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `Engine.load`, checked. docs/api.md describes each of them."""
+
+    model: str | os.PathLike[str]
+    _: KW_ONLY
+    weights: str = setting("exact", one_of(WEIGHTS), "exact (as in the checkpoint), fp32, bf16, fp16, int8 or int4.")
+    compile: str = setting("auto", one_of(COMPILE_MODES), "auto, eager, default, reduce-overhead, max-autotune or aot.")
+    backend: str = setting("auto", None, "auto, reference, cpu or triton.")
+    device: str | torch.device = setting("auto", None, "auto, cpu, cuda or cuda:N.")
+    max_batch: int = setting(8, partial(_count, most=4096), "How many sequences step together.")
+    max_seq_len: int | None = setting(
+        None, _count, "Tokens in a sequence: the model's limit or what the KV cache holds, if unset."
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None, _count, "The size of the KV cache: enough for a batch or for one sequence of full length, if unset."
+    )
+    threads: int | None = setting(
+        None, partial(_count, most=1024), "Compute threads: one for each usable core, if unset."
+    )
+    draft: str | os.PathLike[str] | None = setting(
+        None, None, "Speculate with ngram, or with a smaller model of the same vocabulary."
+    )
+    draft_weights: str | None = setting(
+        None, lambda name, value: one_of(WEIGHTS)(name, value) if value else None,
+        "The draft model's weight format: that of --weights, if unset.",
+    )  # fmt: skip
+    enable_prefix_caching: bool = setting(True, flag, "Reuse the common prefix of earlier requests.")
+    cache_dir: str | os.PathLike[str] | None = setting(None, None, "The folder for compiled code.")
+    cache_dtype: str = setting(
+        "auto", one_of(("auto", *DENSE_FORMATS)), "The precision of the KV cache: auto, fp32, bf16 or fp16."
+    )
+    prefill_chunk: int = setting(256, _count, "The most prompt tokens in one step.")
+    tensor_parallel: bool = setting(False, flag, "Split the model over the ranks of torchrun.")
+
+    def __post_init__(self) -> None:
+        check_settings(self)

@@ -1,0 +1,108 @@
+"""Checks a request against the model, on the caller's thread, and turns its text into token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep.engine.api.params import SamplingParams
+from lockstep.engine.cache.layout import CAUSAL, Layout
+from lockstep.engine.runtime import Runtime
+from lockstep.support.checks import integer, items, token_ids
+from lockstep.support.errors import blaming
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Text = str | Sequence[int]
+
+# No vocabulary averages anything like this, so longer text is refused without the cost of encoding it.
+MAX_CHARACTERS_PER_TOKEN = 128
+
+
+class Framing:
+    """Turns a prompt's ids into the sequence that the model is fed. This one serves every causal model."""
+
+    extra_tokens = 0  # The most tokens that it adds to a prompt that is not empty.
+
+    def __call__(self, runtime: Runtime, prompt: Prompt, ids: list[int]) -> tuple[list[int], Layout]:
+        if ids:
+            return ids, CAUSAL
+        if runtime.special.bos is None:
+            raise ValueError("the prompt is empty, and this model has no BOS token to start from")
+        return [runtime.special.bos], CAUSAL
+
+    def encode_pair(self, runtime: Runtime, context: Prompt, continuation: Text) -> tuple[list[int], list[int]]:
+        """Two strings are encoded as one text, so that the continuation's tokens are those that it has there."""
+        if not (isinstance(context, str) and isinstance(continuation, str)):
+            return encode_prompt(runtime, context), encode_continuation(runtime, continuation)
+        _refuse_long_text(runtime, len(context) + len(continuation))
+        before, after = runtime.require_tokenizer("scoring text").encode_pair(context, continuation)
+        size = runtime.vocab_size
+        return token_ids("the context", before, size), token_ids("the continuation", after, size)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checked request to generate."""
+
+    prompt: list[int]
+    layout: Layout
+    params: SamplingParams
+    stop_ids: frozenset[int]
+    limit: int  # The most new tokens. It is `max_tokens`, or fewer if `max_seq_len` comes first.
+
+
+def check_request(runtime: Runtime, prompt: Prompt, params: SamplingParams | None, frame: Framing) -> Request:
+    params = SamplingParams() if params is None else params
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"params must be SamplingParams, not {type(params).__name__}")
+    named_ids = [("stop_token_ids", params.stop_token_ids), ("logit_bias", list(params.logit_bias or ()))]
+    for name, ids in named_ids + [("stop_sequences", sequence) for sequence in params.stop_sequences]:
+        with blaming(name):
+            token_ids(name, ids, runtime.vocab_size)
+    with blaming("top_logprobs"):
+        integer("top_logprobs", params.top_logprobs, 0, runtime.vocab_size)
+    if params.stop:
+        with blaming("stop"):
+            runtime.require_tokenizer("a stop string")
+    with blaming("prompt"):
+        tokens, layout = frame(runtime, prompt, encode_prompt(runtime, prompt, params.truncate_prompt_tokens))
+
+    limit = params.max_tokens
+    if limit is None:
+        room = runtime.default_seq_len - len(tokens)
+        limit = max(room if room > 0 else runtime.default_seq_len, params.min_tokens)
+    if len(tokens) + min(limit, 1) > runtime.max_seq_len:
+        problem = f"the prompt has {len(tokens)} tokens, which leaves no room for a new one within"
+        raise runtime.too_long(problem, "shorten the prompt, or set truncate_prompt_tokens")
+    # Once a grammar is complete it allows nothing but eos.
+    ignores_eos = params.ignore_eos and params.json_schema is None and params.regex is None
+    stop_ids = frozenset(params.stop_token_ids) | (frozenset() if ignores_eos else runtime.special.eos)
+    return Request(tokens, layout, params, stop_ids, min(limit, runtime.max_seq_len - len(tokens)))
+
+
+def encode_prompt(runtime: Runtime, prompt: Prompt, keep: int | None = None) -> list[int]:
+    """A string, ids or chat messages as ids: all of them, or the last `keep`."""
+    if isinstance(prompt, str):
+        if keep:
+            prompt = prompt[-MAX_CHARACTERS_PER_TOKEN * (runtime.max_seq_len + 1) :]
+        else:
+            _refuse_long_text(runtime, len(prompt))
+        ids = runtime.require_tokenizer("a text prompt").encode(prompt)
+    elif (listed := items("a prompt that is not a string", prompt)) and isinstance(listed[0], Mapping):
+        if not keep:
+            _refuse_long_text(runtime, sum(len(str(message)) for message in listed))
+        ids = runtime.require_tokenizer("a chat prompt").encode_chat(listed)
+    else:
+        ids = list(listed)
+    return token_ids("the prompt", ids[-keep:] if keep else ids, runtime.vocab_size)
+
+
+def encode_continuation(runtime: Runtime, continuation: Text) -> list[int]:
+    if isinstance(continuation, str):
+        _refuse_long_text(runtime, len(continuation))
+        continuation = runtime.require_tokenizer("scoring text").encode_continuation(continuation)
+    return token_ids("the continuation", continuation, runtime.vocab_size)
+
+
+def _refuse_long_text(runtime: Runtime, characters: int) -> None:
+    if characters > MAX_CHARACTERS_PER_TOKEN * runtime.max_seq_len:
+        raise runtime.too_long(f"a text of {characters} characters cannot fit")

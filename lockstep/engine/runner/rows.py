@@ -1,0 +1,67 @@
+"""What a pass gives back."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.library import Backend
+from lockstep.kernels.ops.sample import PEAK, Sampling, log_probabilities, sample_rows
+
+
+class Logits:
+    """All the logit rows of a pass, `[rows, vocab]`, with the sampler's `summary` of each."""
+
+    def __init__(self, values: Tensor, summary: Tensor) -> None:
+        self.values, self.summary = values, summary
+
+    def read(self, rows: slice) -> Tensor:
+        return self.values[rows]
+
+    def score(self, rows: slice, tokens: Tensor, temperature: float) -> tuple[Tensor, bool]:
+        """The log-probability of one token for each of `rows`, and whether each token is the likeliest of its row."""
+        picked, summary = self.values[rows].gather(1, tokens[:, None]), self.summary[rows]
+        logprobs = log_probabilities(picked, summary, temperature, "tempered")[:, 0]
+        return logprobs, torch.equal(picked[:, 0], summary[:, PEAK])
+
+
+@dataclass(slots=True)
+class Rows:
+    """The outputs of a pass, or one feed's share of them. Slicing a tensor is slow, so it is done only on demand."""
+
+    tokens: list[int]  # The token that was sampled from each logit row.
+    logprobs: list[list[float]]  # That token's log-probability in each of the sampler's modes.
+    source: Logits
+    hidden: Tensor | None = None  # The hidden states, `[state rows, layers + 1, dim]`.
+    first: int = 0  # The row of `source` at which these start.
+
+    @classmethod
+    def sampled_from(
+        cls, logits: Tensor, sampling: Sampling, position: int, backend: Backend, hidden: Tensor | None = None
+    ) -> Self:
+        """Rows for `logits` that were computed outside the step. They are for consecutive positions."""
+        draw = sample_rows(logits, [(sampling, position + row) for row in range(len(logits))], backend)
+        return cls(draw.tokens.tolist(), draw.logprobs.tolist(), Logits(logits, draw.summary), hidden)
+
+    def share(self, logit_rows: slice, state_rows: slice) -> "Rows":
+        hidden = self.hidden[state_rows] if self.hidden is not None and state_rows.stop > state_rows.start else None
+        return Rows(self.tokens[logit_rows], self.logprobs[logit_rows], self.source, hidden, logit_rows.start)
+
+    @property
+    def logits(self) -> Tensor:
+        return self.source.read(self._own)
+
+    @property
+    def summary(self) -> Tensor:
+        return self.source.summary[self._own]
+
+    def score(self, tokens: list[int], temperature: float) -> tuple[list[float], bool]:
+        """See `Logits.score`."""
+        ids = self.source.summary.new_tensor(tokens, dtype=torch.int64)
+        logprobs, is_greedy = self.source.score(self._own, ids, temperature)
+        return logprobs.tolist(), is_greedy
+
+    @property
+    def _own(self) -> slice:
+        return slice(self.first, self.first + len(self.tokens))

@@ -1,0 +1,63 @@
+"""What loading needs from a checkpoint, wherever it comes from: a config, tensors and a tokenizer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lockstep.support.errors import CheckpointError
+from lockstep.text.tokenizer import Tokenizer
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Tensors(ABC):
+    """Named tensors whose shapes and types are known at once, and whose values are read on demand."""
+
+    name: str  # Errors and statistics call the source by this.
+    entries: Mapping[str, Entry]
+
+    def __contains__(self, tensor_name: str) -> bool:
+        return tensor_name in self.entries
+
+    def shape(self, tensor_name: str) -> tuple[int, ...]:
+        return self._entry(tensor_name).shape
+
+    def dtype(self, tensor_name: str) -> torch.dtype:
+        return self._entry(tensor_name).dtype
+
+    def read(self, tensor_name: str, index: tuple[slice, ...] = ()) -> Tensor:
+        """`tensor[index]`, which may be a view of a mapped file. Copy from it and drop it to keep memory low."""
+        self._entry(tensor_name)
+        return self._read(tensor_name, index)
+
+    @abstractmethod
+    def _read(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor: ...
+
+    def _entry(self, tensor_name: str) -> Entry:
+        if tensor_name not in self.entries:
+            raise CheckpointError(f"{self.name} has no tensor {tensor_name}")
+        return self.entries[tensor_name]
+
+
+class Checkpoint(Tensors):
+    """A whole model. Its config and its tensors' names are spelled as transformers spells them."""
+
+    config: dict[str, Any]
+    metadata: Mapping[str, str]
+
+    def generation_config(self) -> dict[str, Any]:
+        return {}
+
+    def tokenizer(self) -> Tokenizer | None:
+        return None

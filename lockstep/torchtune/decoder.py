@@ -1,0 +1,129 @@
+"""The decoder behind the interface of torchtune's `TransformerDecoder`."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.kernels.backends import resolve_backend, resolve_device
+from lockstep.models.checkpoint.folder import open_checkpoint
+from lockstep.models.decoder import Decoder
+from lockstep.models.layers.basic import Embedding
+from lockstep.models.loading import WEIGHTS, architecture_of, choose_storage, load_decoder
+from lockstep.support.checks import check_choice
+from lockstep.support.cores import usable_cores
+from lockstep.torchtune.cache import ContiguousCache
+from lockstep.torchtune.inputs import flatten_call
+
+# What the keys of a `state_dict` were in version 0.1.0, and what they are now. These apply in order.
+_RENAMED = {
+    r"^tok_embeddings\.": "_embedding.",
+    r"\.attention_(post_)?norm\.": r".mixer_\1norm.",
+    r"\.mlp_(post_)?norm\.": r".feed_forward_\1norm.",
+    r"^(_blocks\.\d+)\.(?:attention_)?(qkv|query_norm|key_norm|output)\.": r"\1.mixer.\2.",
+    r"^(_blocks\.\d+)\.(up|down)\.": r"\1.feed_forward.\2.",
+    r"^_(?!decoder\.)": "_decoder.",
+}
+
+
+class TransformerDecoder(nn.Module):
+    """A decoder-only transformer for inference. `load_model` makes one from a checkpoint.
+
+    Calling it, and the methods about caches, follow torchtune's class of the same name.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self._decoder = decoder
+        self._caches: ContiguousCache | None = None
+
+    def forward(
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        input_pos: Tensor | None = None,
+        *,
+        padding_mask: Tensor | None = None,
+        output_hidden_states: bool = False,
+        _last_only: bool = False,
+    ) -> Tensor | tuple[Tensor, list[Tensor]]:
+        """Float32 logits `[batch, length, vocab]` for `tokens` `[batch, length]`.
+
+        `mask` is boolean `[batch, length, keys]`, True where a token may attend; the default is causal. Or
+        `padding_mask` `[batch, cached + length]`, True on real tokens, gives both the mask and the positions.
+        With `output_hidden_states`, a list of `layers + 1` tensors `[batch, length, dim]` is returned too.
+        """
+        arguments = tokens, mask, input_pos, padding_mask, _last_only, output_hidden_states
+        logits, hidden = self._decoder(*flatten_call(self._decoder, self._caches, *arguments))
+        if self._caches is not None:
+            self._caches.cursor.add_(tokens.shape[1])
+        logits = logits.unflatten(0, (len(tokens), -1))
+        return (logits, [state.unflatten(0, tokens.shape) for state in hidden]) if output_hidden_states else logits
+
+    def setup_caches(
+        self,
+        batch_size: int,
+        dtype: torch.dtype,
+        *,
+        encoder_max_seq_len: int | None = None,
+        decoder_max_seq_len: int | None = None,
+    ) -> None:
+        """Allocate a KV cache. From then on each call continues where the last one ended."""
+        if encoder_max_seq_len is not None:
+            raise ValueError("this model has no encoder, so encoder_max_seq_len must be None")
+        capacity = self.max_seq_len if decoder_max_seq_len is None else decoder_max_seq_len
+        self._caches = ContiguousCache(self._decoder, batch_size, capacity, dtype)
+
+    def reset_caches(self) -> None:
+        if self._caches is None:
+            raise RuntimeError("there are no caches to reset: call setup_caches first")
+        self._caches.cursor.zero_()
+
+    def caches_are_enabled(self) -> bool:
+        return self._caches is not None
+
+    caches_are_setup = caches_are_enabled
+
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        """The weights as the kernels read them, which are buffers. Programs look here for a model's device."""
+        return self._decoder.buffers(recurse)
+
+    @property
+    def tok_embeddings(self) -> Embedding:
+        return self._decoder.embedding
+
+    @property
+    def decoder_max_cache_seq_len(self) -> int | None:
+        return None if self._caches is None else self._caches.capacity
+
+    @property
+    def max_seq_len(self) -> int:
+        return self._decoder.config.max_positions
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **keywords: Any) -> None:
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            name = key.removeprefix(prefix)
+            for old, new in _RENAMED.items():
+                name = re.sub(old, new, name)
+            state_dict[prefix + name] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *others, **keywords)
+
+
+def load_model(
+    model: str | os.PathLike[str],
+    *,
+    weights: str = "exact",
+    backend: str = "auto",
+    device: str | torch.device = "cpu",
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> TransformerDecoder:
+    """Load a decoder from a hub name or a folder. The options are those of `Engine.load`."""
+    check_choice("weights", weights, WEIGHTS)
+    resolved = resolve_device(device, backend)
+    checkpoint = open_checkpoint(model)
+    architecture = architecture_of(checkpoint)
+    storage = choose_storage(checkpoint, architecture, weights, resolve_backend(backend, resolved, cache_dir), resolved)
+    return TransformerDecoder(load_decoder(checkpoint, architecture, storage, resolved, usable_cores())).eval()
