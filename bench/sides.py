@@ -21,12 +21,14 @@ ROOT = Path(__file__).parent.parent
 class Side:
     """An instance of `peer`, which is "module.Class" inside `bench.peers`. Arguments and results travel as JSON."""
 
-    def __init__(self, peer: str, environment: dict[str, str] | None = None, **arguments: Any) -> None:
+    def __init__(
+        self, peer: str, environment: dict[str, str] | None = None, checkout: Path = ROOT, **arguments: Any
+    ) -> None:
         self.peer, self.arguments, self.environment = peer, arguments, environment or {}
         self.instruction_set: str | None = None  # Known once its `with` block has ended.
         shared = {"OMP_NUM_THREADS": str(arguments["threads"]), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         self.process = subprocess.Popen(
-            [sys.executable, "-m", __name__, peer], cwd=ROOT, env=os.environ | shared | self.environment,
+            [sys.executable, "-m", __name__, peer], cwd=checkout, env=os.environ | shared | self.environment,
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
         )  # fmt: skip
         self.call("__init__", **arguments)

@@ -1,6 +1,6 @@
 """Many unruly clients against `lockstep serve`: `python -m bench.soak --seconds 600 [--model NAME]`.
 
-It passes if every token that arrives has the bits that it has when its request runs alone, no slot is held at the end,
+It passes if every token that arrives has the bits that it has when its request runs alone, no page is held at the end,
 the server's memory has stopped growing, and SIGTERM ends the server cleanly.
 """
 
@@ -60,6 +60,7 @@ class Case:
 class Tally:
     outcomes: Counter[str] = field(default_factory=Counter)
     tokens: int = 0
+    preempted: int = 0
     faults: list[str] = field(default_factory=list)
     resident: list[int] = field(default_factory=list)  # The server's memory, at even intervals.
     latency: float = 1.0  # Of the last request that finished.
@@ -163,16 +164,17 @@ async def crowd(url: str, server: psutil.Process, cases: list[Case], options: ar
     return tally
 
 
-def gauges(url: str) -> dict[str, float]:
+def metrics(url: str) -> dict[str, float]:
     families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
-    return {family.name: family.samples[0].value for family in families if family.type == "gauge" and family.samples}
+    return {family.name: family.samples[0].value for family in families if family.samples}
 
 
-def slots_are_free(url: str, slots: int) -> bool:
+def is_idle(url: str, max_batch: int) -> bool:
     """A dropped request takes a moment to be noticed."""
-    idle = {"lockstep_free_slots": slots, "lockstep_running": 0, "lockstep_queued": 0, "lockstep_admitted": 0}
+    held = "running", "queued", "admitted", "kv_cache_used_bytes"
+    idle = {"lockstep_free_slots": max_batch} | {f"lockstep_{name}": 0 for name in held}
     for _ in range(100):
-        if idle.items() <= gauges(url).items():
+        if idle.items() <= metrics(url).items():
             return True
         time.sleep(0.1)
     return False
@@ -182,11 +184,19 @@ def soak(options: argparse.Namespace) -> Tally:
     shared = {"weights": options.weights, "threads": options.threads}
     with Engine.load(options.model, compile="eager", max_batch=1, enable_prefix_caching=False, **shared) as engine:
         cases = make_cases(engine, options.cases, options.seed)
+        stats = engine.stats()
     settings = shared | {"model": options.model, "compile": options.compile, "max-batch": options.max_batch}
+    if options.pool_share:
+        lengths = sorted(len(case.body["prompt"]) + len(case.alone.token_ids) for case in cases)
+        tokens = max(options.pool_share * sum(lengths[-options.max_batch :]), lengths[-1] + 16)
+        settings["kv-cache-memory-bytes"] = round(stats["kv_cache_memory_bytes"] * tokens / stats["max_seq_len"])
     with serving([f"--{name}={value}" for name, value in settings.items() if value]) as (server, url):
         tally = asyncio.run(crowd(url, psutil.Process(server.pid), cases, options))
-        if not slots_are_free(url, options.max_batch):
-            tally.faults.append("slots or places in the queue are still held")
+        if not is_idle(url, options.max_batch):
+            tally.faults.append("pages or places in the queue are still held")
+        tally.preempted = int(metrics(url)["lockstep_preempted"])
+        if options.pool_share and not tally.preempted:
+            tally.faults.append("the pool was never full, so preemption went untested")
         server.terminate()
         if status := server.wait(PATIENCE):
             tally.faults.append(f"the server ended with status {status}")
@@ -208,6 +218,9 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--weights", default="exact")
     parser.add_argument("--compile", default="aot", help="the server's; requests run alone are always eager")
     parser.add_argument("--max-batch", type=int, default=8)
+    parser.add_argument(
+        "--pool-share", type=float, help="shrink the KV cache to this share of what a batch of the longest cases needs"
+    )
     parser.add_argument("--threads", type=int)
     return parser.parse_args(arguments)
 
@@ -215,13 +228,13 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 def main() -> None:
     tally = soak(parse())
     outcomes = ", ".join(f"{count} {outcome}" for outcome, count in tally.outcomes.most_common())
-    print(f"requests: {outcomes}; {tally.tokens} tokens compared")
+    print(f"requests: {outcomes}; {tally.tokens} tokens compared; {tally.preempted} preemptions")
     print(f"memory: {max(tally.resident) / 1e6:.0f} MB at most; {tally.growth / 1e6:+.1f} MB from quarter 2 to 4")
     for fault, count in Counter(tally.faults).most_common(10):
         print(f"FAULT: {fault} ({count} times)")
     if tally.faults:
         sys.exit(1)
-    print("passed: the same bits as alone, every slot free, memory flat")
+    print("passed: the same bits as alone, no page held, memory flat")
 
 
 if __name__ == "__main__":

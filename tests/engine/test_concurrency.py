@@ -40,7 +40,7 @@ def test_threads_with_random_cancellations(load):
     assert_idle(engine)
 
 
-def test_more_streams_than_slots_read_in_turn_by_one_thread(load):
+def test_more_streams_than_max_batch_read_in_turn_by_one_thread(load):
     engine, prompts = load(max_batch=2), [[token] for token in range(5)]
     rounds = list(zip(*(engine.stream(prompt, seeded()) for prompt in reversed(prompts)), strict=True))
     assert [chunk.completion for chunk in reversed(rounds[-1])] == engine.generate_batch(prompts, seeded())
@@ -162,7 +162,7 @@ def test_a_callback_cannot_wait_for_its_own_engine(engine):
         engine.generate(PROMPT, greedy(stopping_criteria=[lambda ids, scores: engine.generate(PROMPT)]))
 
 
-def test_a_streamer_that_raises_frees_the_slot(engine):
+def test_a_streamer_that_raises_ends_its_request(engine):
     class Streamer:
         ended = False
 
@@ -190,7 +190,7 @@ def test_asyncio_tasks_share_an_engine(load):
     assert asyncio.run(main()) == engine.generate_batch(prompts, seeded())
 
 
-def test_the_loop_runs_while_the_engine_is_busy_and_a_cancelled_task_frees_its_slot(engine):
+def test_the_loop_runs_while_the_engine_is_busy_and_a_cancelled_task_ends_its_request(engine):
     gate = Gate()
 
     async def main():

@@ -65,8 +65,9 @@ def work(request, tiny):
     prompts += [[7], stem[:6] * 8, stem[:33], stem[:33]]
     rng.shuffle(prompts)
     params = [random_params(rng) for _ in prompts]
-    # A request that repeats itself, so that n-gram drafts are accepted.
-    prompts, params = [*prompts, stem[:9]], [*params, seeded(40, logit_bias={5: 30, 6: 29})]
+    # Requests that repeat themselves, so that n-gram drafts are accepted, and in the second one also refused.
+    prompts += [stem[:9], stem[:9]]
+    params += [seeded(40, logit_bias={5: 30, 6: 28}), seeded(20, temperature=20, logit_bias={5: 900, 6: 900})]
     with Engine.load(folder, weights=weights, max_batch=1, enable_prefix_caching=False, **QUIET) as engine:
         return Workload(folder, weights, prompts, params, list(map(engine.generate, prompts, params)))
 

@@ -12,7 +12,7 @@ def cost(engine, prompt):
     return tuple(engine.stats()[name] - before[name] for name in ("prefill_tokens", "reused_tokens"))
 
 
-def test_the_longest_prefix_in_any_slot_is_reused(engine):
+def test_the_longest_known_prefix_is_reused(engine):
     assert cost(engine, STEM) == (50, 0)
     assert cost(engine, random_ids(20, 1)) == (20, 0)
     assert cost(engine, [*STEM[:10], 1, 2]) == (2, 10)

@@ -56,6 +56,8 @@ def engines(tiny, monkeypatch):
                 lambda step, _: GraphRunner(step, Runner(step, CPU), recorder, step.cache.size.tables, CPU),
             )
             opened.append(Engine.load(tiny(family).folder, **options))
+        for batcher in opened[-1]._worker.scheduler.batchers.values():
+            batcher.steps_ahead = True
         opened.append(Engine.load(tiny(family).folder, **options))
         return opened[-2], recorder, opened[-1]
 
@@ -112,7 +114,7 @@ def test_the_next_step_is_queued_before_a_token_is_read_and_dropped_if_the_guess
     ]:
         recorder.events.clear()
         assert (run(work).tokens, recorder.events) == (tokens, events)
-    assert first.logits.tolist() == [[slot, 5, 6] for slot in range(3)]
+    assert first.logits.tolist() == [[table, 5, 6] for table in range(3)]
     assert run(decoding([1] * 5, 0)) == run(decoding([1], 0, state_rows=1)) == "fallback"
 
 

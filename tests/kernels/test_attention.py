@@ -49,9 +49,9 @@ def random_case(seed, lengths, *, causal=True):
     window = rng.choice([0, 0, 0, 1, 4, 17, max(lengths) // 2])
     heads = Heads(queries, size, size**-0.5, window, rng.choice([0.0, 0.0, 2.0]), *norms)
     places = []
-    for slot, length in zip(rng.sample(range(len(lengths)), len(lengths)), lengths, strict=True):
+    for table, length in zip(rng.sample(range(len(lengths)), len(lengths)), lengths, strict=True):
         prefix = 0 if causal else rng.randint(0, length)
-        places += [(slot, index, max(index + 1, prefix)) for index in range(length)]
+        places += [(table, index, max(index + 1, prefix)) for index in range(length)]
         places += [(-1, 0, 0)] * rng.choice([0, 0, 2])
     half = rng.choice([0, size // 4, size // 2])
     angles = torch.randn(len(places), half) * 3
@@ -76,11 +76,11 @@ def naive(case):
             turned *= torch.complex(*case.turns[:, None].chunk(2, dim=2))
             x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
     output = torch.zeros_like(query)
-    for token, (slot, own, end) in enumerate(places):
+    for token, (table, own, end) in enumerate(places):
         seen = [
             other
-            for other, (other_slot, index, _) in enumerate(places)
-            if other_slot == slot >= 0 and index < end
+            for other, (other_table, index, _) in enumerate(places)
+            if other_table == table >= 0 and index < end
             if not heads.window or index > own - heads.window
             if case.mask is None or case.mask[token, index]
         ]

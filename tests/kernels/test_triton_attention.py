@@ -27,23 +27,23 @@ def seeded():
         yield
 
 
-def causal(slot, start, count=1):
-    return [(slot, index, index + 1) for index in range(start, start + count)]
+def causal(table, start, count=1):
+    return [(table, index, index + 1) for index in range(start, start + count)]
 
 
 def check(
     device, places, *, queries=4, kv_heads=2, size=16, rotated=None, capacity=96, dtype=torch.float32,
     mask=None, spoil=None, **options,
 ):  # fmt: skip
-    """All of the cache is NaN, except for the history of each slot. `spoil` may edit `qkv` and the cache."""
+    """All of the cache is NaN, except for the history of each table. `spoil` may edit `qkv` and the cache."""
     places = torch.tensor(places, dtype=torch.int64).reshape(-1, 3)
     heads = Heads(queries, size, size**-0.5, **options)
     qkv = torch.randn(len(places), (queries + 2 * kv_heads) * size)
     cache = torch.full((2, 2, 4, kv_heads, capacity, round_up(size, PAGE)), torch.nan, dtype=dtype)
-    for slot in range(4):
-        own = places[places[:, TABLE] == slot]
+    for table in range(4):
+        own = places[places[:, TABLE] == table]
         if len(own):
-            cache[:, 1, slot, :, : own[:, INDEX].min(), :size].normal_()
+            cache[:, 1, table, :, : own[:, INDEX].min(), :size].normal_()
     if spoil:
         spoil(qkv, cache[:, 1])
     half = (size if rotated is None else rotated) // 2

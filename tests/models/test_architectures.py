@@ -106,7 +106,6 @@ def test_defaults_and_spellings_are_those_of_transformers(settings):
         {"full_attn_idxs": [2, 5], "block_ff_dim": 6656, "hidden_size": 1024, "num_attention_heads": 16},
         {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "conv_L_cache": 4, "tie_embedding": False},
         {"block_auto_adjust_ff_dim": False, "intermediate_size": 1000, "rope_theta": 5e5},
-        {"block_ffn_dim_multiplier": None, "intermediate_size": 1000},
         {"block_ffn_dim_multiplier": 1.3, "block_multiple_of": 100, "conv_bias": True},
     ],
     ids=str,

@@ -100,6 +100,8 @@ class Sequence:
     def reserve(self, count: int) -> bool:
         """Get the memory to compute `count` more tokens. It is refused unless the tokens after those would fit too."""
         cache, start, stop = self.cache, self.computed, self.computed + count
+        if cache.plain_pool and stop == len(self.tokens) and self._extend_last_page(cache.plain_pool, count):
+            return True
         cache.expect(len(self.tokens))
         for (kind, pool), pages in zip(cache.pages.items(), self._pages, strict=True):
             if kind.window:
@@ -220,6 +222,14 @@ class Sequence:
         for number in range(start, first_needed):
             pool.drop(pages[number])
             pages[number] = GONE
+
+    def _extend_last_page(self, pool: Pool, count: int) -> bool:
+        """A short cut for most steps of decoding, in which new tokens follow right after a page's content."""
+        number, offset = divmod(self.computed, PAGE)
+        if 0 < offset <= PAGE - count and pool.filled[page := self._pages[0][number]] == offset:
+            pool.filled[page] += count
+            return True
+        return False
 
     def _must_copy(self, pool: Pool, pages: list[int]) -> bool:
         """A shared page is written in place by the first holder that goes on from where its content ends."""

@@ -30,7 +30,10 @@ class Cache:
         snapshot_bytes = sum(own for state, own in unit_bytes.items() if state not in self.pages)
         self.snapshots = Pool(size.snapshots, snapshot_bytes) if snapshot_bytes else None
         self.pools = [*self.pages.values(), *filter(None, [self.snapshots])]
+        # This is the one pool of a model whose layers all have the same attention, without a window.
+        self.plain_pool = self.pools[0] if [kind.window for kind in self.pages] == [0] and not self.snapshots else None
         self.index = PrefixIndex(self.pages, self.snapshots)
+        self.is_on_gpu = any(tensor.is_cuda for tensor in tensors.buffers())
         self.version = 0  # It is part of every shared prefix's key, so a change hides what running sequences add.
         # This counts the times that a page table came to mean other tokens. Equal passes are then no longer the same.
         self.rewrites = 0
@@ -92,4 +95,4 @@ class Cache:
         """Enter a sequence's pages from number `start` on."""
         for (*_, tables), own in zip(self._groups.values(), pages, strict=True):
             new = torch.tensor(own[start:], dtype=tables.dtype, device="cpu")
-            tables[table, start : len(own)].copy_(new.pin_memory() if tables.is_cuda else new, non_blocking=True)
+            tables[table, start : len(own)].copy_(new.pin_memory() if self.is_on_gpu else new, non_blocking=True)

@@ -50,8 +50,9 @@ class _Queue:
 
 
 class Batcher:
-    def __init__(self, run: Run, chunk: int, counts: Counter[str]) -> None:
-        self.run, self._chunk, self._counts = run, chunk, counts
+    def __init__(self, run: Run, chunk: int, counts: Counter[str], steps_ahead: bool) -> None:
+        """`steps_ahead` says that `run` may start on the next pass early, so that its memory must be ready too."""
+        self.run, self.steps_ahead, self._chunk, self._counts = run, steps_ahead, chunk, counts
         self._decoding: dict[Feed, None] = {}
         self._by_age = _Queue(lambda feed: feed.sequence.owner.arrival)
         self._by_length = _Queue(attrgetter("left"))
@@ -92,7 +93,7 @@ class Batcher:
         return batch
 
     def make_pass(self, batch: Batch) -> Pass:
-        work = Pass(next_handovers=[])
+        work = Pass(next_handovers=[] if self.steps_ahead else None)
         for feed, count in batch.items():
             sequence, start = feed.sequence, feed.sequence.computed
             handovers, is_last = sequence.place(count), count == feed.left

@@ -26,7 +26,9 @@ class Scheduler:
     """Only the compute thread uses it. `models` has the model's cache and runner, and then the draft model's."""
 
     def __init__(self, models: Mapping[Cache, Run], max_batch: int, chunk: int, counts: Counter[str]) -> None:
-        self.batchers = {cache: Batcher(run, chunk, counts) for cache, run in models.items()}
+        self.batchers = {
+            cache: Batcher(run, chunk, counts, steps_ahead=cache.is_on_gpu) for cache, run in models.items()
+        }
         self.free_width, self._chunk = max_batch, chunk
         # A plain dict is slow to find its first entry after many removals.
         self.queued: OrderedDict[Job[Any], None] = OrderedDict()

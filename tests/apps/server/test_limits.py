@@ -79,7 +79,7 @@ def test_a_disconnect_cancels(served, stream):
     assert served.metric("free_slots") == 4
 
 
-def test_a_client_gone_after_one_chunk_frees_its_slot(tiny, serve):
+def test_a_client_gone_after_one_chunk_ends_its_request(tiny, serve):
     with serve(tiny(max_position_embeddings=2048).folder) as served:
         long = REQUEST | {"max_tokens": 2000, "extra_body": {"ignore_eos": True}}
         with served.client.completions.create(**long, stream=True) as stream:
