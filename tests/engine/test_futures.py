@@ -129,10 +129,10 @@ def test_if_the_compute_thread_fails_every_caller_gets_the_error(load, monkeypat
     def fail(*_, **__):
         raise fault
 
-    stream = engine.stream(PROMPT, seeded(3, logits_processors=[gate]))
+    stream = engine.stream(PROMPT, seeded(100, logits_processors=[gate]))
     with ThreadPoolExecutor() as pool:
         with gate:
-            futures = [*engine.submit(PROMPT, n=3), engine.submit_choices([1], [[2]])]
+            futures = [*engine.submit(PROMPT, seeded(3), n=3), engine.submit_choices([1], [[2]])]
             futures += [pool.submit(engine.generate, PROMPT), pool.submit(engine.update_weights, {})]
             monkeypatch.setattr(Sequence, broken, fail)
         errors = [future.exception(PATIENCE) for future in futures]

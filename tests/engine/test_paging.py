@@ -87,7 +87,8 @@ def test_beams_hold_their_prompt_once(load, long):
 @pytest.mark.parametrize("enable_prefix_caching", [True, False])
 def test_beams_and_choices_in_a_pool_that_holds_little_more_than_one(load, tiny, family, enable_prefix_caching):
     roomy, prompt, choices = load(tiny(family)), random_ids(41), [random_ids(20, seed) for seed in range(5)]
-    small = load(tiny(family), kv_cache_memory_bytes=40_000, enable_prefix_caching=enable_prefix_caching)
+    pool = 5 * 16 * TOKEN * (2 if family == "gemma2" else 1)  # Its heads are twice as wide.
+    small = load(tiny(family), kv_cache_memory_bytes=pool, enable_prefix_caching=enable_prefix_caching)
     assert small.beam_search(prompt, seeded(20), beams=6) == roomy.beam_search(prompt, seeded(20), beams=6)
     assert small.choose(prompt, choices) == roomy.choose(prompt, choices)
     assert small.stats()["preempted"] > roomy.stats()["preempted"] == 0

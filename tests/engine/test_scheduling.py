@@ -60,10 +60,12 @@ def test_a_short_prompt_overtakes_a_long_one(load, tiny):
 
 
 def test_a_request_that_needs_the_whole_pool_is_not_starved_by_small_ones(load):
-    engine = load(kv_cache_memory_bytes=128 * 512, prefill_chunk=16)
-    prompts = [random_ids(120 if number == 3 else 5, number) for number in range(60)]
-    order = finishing_order(engine, [lambda own=own: engine.submit(own, greedy(8))[0] for own in prompts])
-    assert order.index(3) < 12
+    def place_among(requests):
+        engine = load(kv_cache_memory_bytes=128 * 512, prefill_chunk=16)
+        prompts = [random_ids(120 if number == 3 else 5, number) for number in range(requests)]
+        return finishing_order(engine, [lambda own=own: engine.submit(own, greedy(8))[0] for own in prompts]).index(3)
+
+    assert place_among(40) == place_among(200)
 
 
 @pytest.mark.parametrize("pool", [None, 2048 * 512])
