@@ -141,3 +141,10 @@ def test_the_command_line(models, tiny, tasks, tmp_path, monkeypatch):
     [report] = tmp_path.rglob("results*.json")
     expected = evaluate(models[1], tasks, ["rolling"])["results"]["rolling"]["bits_per_byte,none"]
     assert json.loads(report.read_text())["results"]["rolling"]["bits_per_byte,none"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("options", "length"), [({}, 2048), ({"max_seq_len": 3000}, 3000)])
+def test_the_default_length_of_a_model_with_more_positions(tiny, options, length):
+    model = LockstepLM(str(tiny(max_position_embeddings=8192).folder), **QUICK, **options)
+    with model.engine:
+        assert model.max_length == length

@@ -72,12 +72,14 @@ def constrained(engine):
 
 def cases(folders):
     """For each name: the model, the options of `Engine.load`, and what to run."""
-    llama, gemma, quantised = folders
+    llama, gemma, quantised, hybrid = folders
     return {
         "llama": (llama, {}, features),
         "regex": (llama, {}, constrained),
         "gemma": (gemma, {"prefill_chunk": 5, "max_batch": 2}, basics),
         "reference": (gemma, {"backend": "reference"}, basics),
+        "hybrid": (hybrid, {"draft": "ngram", "prefill_chunk": 5}, basics),
+        "small pool": (llama, {"kv_cache_memory_bytes": 40_000}, basics),
         "int8": (llama, {"weights": "int8"}, basics),
         "saved int4": (quantised, {}, basics),
         "ngram": (llama, {"draft": "ngram"}, basics),

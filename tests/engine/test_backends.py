@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from lockstep import generate, load_model
 from tests.checkpoints import FAMILIES
-from tests.engine.support import PROMPT, assert_greedy, assert_near, greedy, random_ids, seeded
+from tests.engine.support import PROMPT, assert_greedy, assert_idle, assert_near, greedy, random_ids, seeded
 
 TRITON = {
     "backend": "triton",
@@ -35,6 +35,22 @@ def test_back_ends_draw_the_same_seeded_tokens(load, options):
 def test_every_family_past_its_window_on_triton(load, tiny, family):
     pytest.importorskip("triton")
     assert_greedy(tiny(family).model, load(tiny(family), **TRITON).generate(random_ids(6), greedy(2)))
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_forks_and_preemption_on_the_other_back_ends(load, tiny, backend):
+    """The samples share a page that they have to copy, and three pages cannot hold them all."""
+    if backend == "triton":
+        pytest.importorskip("triton")
+    checkpoint, page, snapshot = tiny("lfm2"), 4096, 1024
+    options = TRITON | {"backend": backend, "max_seq_len": 32, "max_batch": 3}
+    engine = load(checkpoint, **options, kv_cache_memory_bytes=3 * page + 4 * snapshot)
+    outs = engine.generate_batch([random_ids(14)], seeded(4), n=3)
+    for out, expected in zip(outs, load(checkpoint).generate_batch([random_ids(14)], seeded(4), n=3), strict=True):
+        assert out.token_ids == expected.token_ids
+        assert_near(out.logprobs, expected.logprobs)
+    assert engine.stats()["preempted"] and engine.stats()["reused_tokens"]
+    assert_idle(engine)
 
 
 def rescaled(checkpoint, folder, larger, smaller, factor=30_000):

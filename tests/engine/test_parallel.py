@@ -18,6 +18,7 @@ from lockstep.models.layers.builder import Storage
 from lockstep.models.loading import architecture_of
 from lockstep.models.sharding.shard import Shard
 from lockstep.support.cores import usable_cores
+from tests.checkpoints import TRANSFORMERS_4
 from tests.engine import parallel_programs as programs
 from tests.engine.parallel_programs import PROMPT, basics, load, plain, seeded
 from tests.extras import require
@@ -78,7 +79,7 @@ def folders(tiny, tmp_path_factory):
     options = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
     llama, quantised = tiny("llama", vocab_size=321, intermediate_size=97, **options), tmp_path_factory.mktemp("int4")
     save_quantized(llama.folder, quantised, weights="int4")
-    return llama.folder, tiny("gemma2").folder, quantised
+    return llama.folder, tiny("gemma2").folder, quantised, tiny("gemma2" if TRANSFORMERS_4 else "lfm2").folder
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +105,7 @@ def test_two_ranks_under_torchrun_give_the_results_of_one_with_half_its_weights(
         assert resident < 0.75 * whole  # With the tokenizer, and whatever loading left behind.
 
 
-@pytest.mark.parametrize("case", programs.cases([None] * 3))
+@pytest.mark.parametrize("case", programs.cases([None] * 4))
 def test_features_and_formats_match_one_rank(ranks, folders, case):
     if case == "regex":
         require("constrained")

@@ -98,6 +98,15 @@ def test_one_traced_graph_gives_the_bits_of_eager_at_every_size(tiny, eager_resu
         assert engine.stats()["compilations"] == 1
 
 
+@pytest.mark.parametrize(("family", "mode"), [("lfm2", "aot"), ("lfm2", "default"), ("gemma2", "aot")])
+def test_a_step_with_several_kinds_of_state_gives_the_bits_of_eager(tiny, tmp_path, family, mode):
+    cpu_build.load_kernels()
+    options = {"prefill_chunk": 32, "cache_dir": tmp_path}
+    with open_engine(tiny(family), mode, **options) as engine, open_engine(tiny(family), "eager", **options) as eager:
+        assert varied_calls(engine) == varied_calls(eager)
+        assert (engine.stats()["compile"], engine.stats()["compilations"]) == (mode, 1)
+
+
 def test_copies_of_a_function_do_not_share_dynamos_limit_of_graphs():
     def scale(x, factor=2):
         return x * factor

@@ -104,7 +104,7 @@ def test_masks_and_positions():
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("capacity", [None, 11, 40])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "lfm2"])
 def test_generate_as_a_naive_loop(decoder, tiny, family, capacity, backend):
     model = decoder(family, capacity, backend=backend)
     expected_tokens, expected_logits = naive_generate(tiny(family).model, 5, 0.8, 20)
@@ -224,6 +224,11 @@ def test_a_compiled_step_takes_other_temperatures(decoder):
     assert counter.frame_count == 2
 
 
+def test_a_compiled_step_with_recurrent_state(decoder):
+    step = torch.compile(generate_next_token, fullgraph=True, backend="aot_eager")
+    assert_compiled_equals_eager(decoder("lfm2", 16), step)
+
+
 def test_a_compiled_step_without_caches(decoder):
     assert_compiled_equals_eager(decoder(), torch.compile(generate_next_token, fullgraph=True, backend="aot_eager"))
 
@@ -286,3 +291,24 @@ def test_a_refused_call_leaves_the_cache_as_it_was(tiny):
         model(torch.tensor([[5, 9999]]))
     assert torch.equal(model(tokens), expected)
     assert {(weight.device.type, weight.requires_grad) for weight in model.parameters()} == {("cpu", False)}
+
+
+def test_a_state_dict_with_the_keys_of_the_first_release_loads(tiny):
+    block = {
+        "attention_norm.weight": "mixer_norm.weight",
+        "qkv.matrix.data": "mixer.qkv.matrix.data",
+        "query_norm.weight": "mixer.query_norm.weight",
+        "key_norm.weight": "mixer.key_norm.weight",
+        "attention_output.matrix.data": "mixer.output.matrix.data",
+        "attention_post_norm.weight": "mixer_post_norm.weight",
+        "mlp_norm.weight": "feed_forward_norm.weight",
+        "up.matrix.data": "feed_forward.up.matrix.data",
+        "down.matrix.data": "feed_forward.down.matrix.data",
+        "mlp_post_norm.weight": "feed_forward_post_norm.weight",
+    }
+    keys = {f"_blocks.{layer}.{old}": f"blocks.{layer}.{new}" for layer in (0, 1) for old, new in block.items()}
+    same = "rotaries.0.frequencies", "rotaries.1.frequencies", "norm.weight", "head.matrix.data"
+    keys |= {f"_{key}": key for key in same} | {"tok_embeddings.matrix.data": "embedding.matrix.data"}
+    model, tuned = (load_model(tiny("gemma3", seed=seed).folder) for seed in (0, 1))
+    model.load_state_dict({old: tuned.state_dict()[f"_decoder.{new}"] for old, new in keys.items()})
+    assert torch.equal(model(padded(1)), tuned(padded(1)))

@@ -64,11 +64,12 @@ def create_app(engine: Engine, settings: Settings | None = None) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        try:
-            engine.stats()
-        except EngineClosedError as error:
-            raise ApiError(503, str(error)) from None
+        engine.stats()
         return {"status": "ok"}
+
+    @app.exception_handler(EngineClosedError)
+    async def report_closed(_: Request, error: EngineClosedError) -> Response:
+        return ApiError(503, str(error)).response()
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:

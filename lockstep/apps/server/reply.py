@@ -81,7 +81,7 @@ class Reply(Response):
             listed = [choice.whole(chunks[index]) for index, choice in enumerate(choices)]
             return _to_json(self._head | {"choices": listed, "usage": sequences.usage()})
 
-        await Response(await self._service.off_loop(render), media_type="application/json")(*self._ends)
+        await Response(await anyio.to_thread.run_sync(render), media_type="application/json")(*self._ends)
 
     async def _stream(self, sequences: Sequences, choices: list[Choice]) -> None:
         wants_usage = self._query.stream_options.include_usage

@@ -1,7 +1,10 @@
 """Starts the sequences that a query asks for, and gathers their chunks."""
 
 import asyncio
+from functools import partial
 from typing import Self
+
+from anyio.to_thread import run_sync
 
 from lockstep import (
     ArgumentError,
@@ -41,11 +44,11 @@ class Sequences:
             reader.cancel()
 
     async def start(self) -> None:
-        service = self._service
+        """Encoding a prompt and compiling a grammar take time, so they run in threads."""
         try:
-            params = await service.off_loop(self._query.sampling_params)
+            params = await run_sync(self._query.sampling_params)
             for prompt in self._query.prompts:
-                await service.off_loop(self._submit, prompt, params)
+                await self._submit(prompt, params)
         except (ValueError, TypeError) as error:
             param = self._query.field_for(error.param if isinstance(error, ArgumentError) else None)
             code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
@@ -80,22 +83,23 @@ class Sequences:
         new = sum(len(completion.token_ids) for completion in self.completions.values())
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
-    def _submit(self, prompt: Prompt, params: SamplingParams) -> None:
-        """This blocks, since it tokenises, compiles the grammar and scores."""
-        engine, query = self._service.engine, self._query
+    async def _submit(self, prompt: Prompt, params: SamplingParams) -> None:
+        service, query = self._service, self._query
         if query.alternatives is not None:
-            self._service.vocabulary.token(0)  # Without a tokenizer, this is refused before the reply begins.
-        echo = self._echo(prompt, engine.prompt_token_ids(prompt, params)) if query.echoes else Echo()
-        self._streams += engine.astream_samples(prompt, params, query.n)
-        self.echoes += [echo] * query.n
+            service.vocabulary.token(0)  # Without a tokenizer, this is refused before the reply begins.
+        self.echoes += [await self._echo(prompt, params) if query.echoes else Echo()] * query.n
+        self._streams += await run_sync(service.engine.astream_samples, prompt, params, query.n)
 
-    def _echo(self, prompt: Prompt, ids: list[int]) -> Echo:
+    async def _echo(self, prompt: Prompt, params: SamplingParams) -> Echo:
         engine, query = self._service.engine, self._query
-        text = prompt if isinstance(prompt, str) and len(ids) != query.truncate_prompt_tokens else engine.decode(ids)
+        ids = await run_sync(engine.prompt_token_ids, prompt, params)
+        is_whole = isinstance(prompt, str) and len(ids) != query.truncate_prompt_tokens
+        text = str(prompt) if is_whole else await run_sync(engine.decode, ids)
         if query.alternatives is None:
             return Echo(text)
-        score = engine.score(ids[:1], ids[1:], top_logprobs=query.alternatives)
-        return Echo(text, logprobs.for_prompt(self._service.vocabulary, text, ids[0], score))
+        submit = partial(engine.submit_choices, ids[:1], [ids[1:]], top_logprobs=query.alternatives)
+        [score] = await asyncio.wrap_future(await run_sync(submit))
+        return Echo(text, await run_sync(logprobs.for_prompt, self._service.vocabulary, text, ids[0], score))
 
     async def _read(self, index: int, stream: AsyncStream) -> None:
         unsent: list[Chunk] = []

@@ -1,18 +1,13 @@
 """What a server's requests share: the engine, the limits and the metrics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
-
-import anyio
 
 from lockstep import Engine
 from lockstep.apps.server.errors import ApiError
 from lockstep.apps.server.logprobs import Vocabulary
 from lockstep.apps.server.metrics import Metrics
-
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +29,7 @@ class Settings:
 
 
 class Service:
-    """Used from the event loop."""
+    """Only the event loop uses it."""
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         stats = engine.stats()
@@ -43,8 +38,6 @@ class Service:
         self.max_seq_len: int = stats["max_seq_len"]
         self._admitted, self._capacity = 0, stats["max_batch"] + settings.max_queue
         self.metrics.admitted.set_function(lambda: self._admitted)
-        # A thread that scores waits for its turn. With one for each request, it holds up no other.
-        self._threads = anyio.CapacityLimiter(self._capacity)
 
     @property
     def event_interval(self) -> float:
@@ -69,7 +62,3 @@ class Service:
             yield
         finally:
             self._admitted -= sequences
-
-    async def off_loop(self, function: Callable[..., _Result], *arguments: object) -> _Result:
-        """Run blocking work in a thread. A disconnect waits for it, so that it still counts against the queue."""
-        return await anyio.to_thread.run_sync(function, *arguments, limiter=self._threads)

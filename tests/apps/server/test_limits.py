@@ -13,12 +13,14 @@ from tests.extras import require
 require("serve")
 pytest.importorskip("openai", reason="needs the openai client")
 
+import httpx
 import openai
 
 import lockstep.apps
 from lockstep import SamplingParams
 from lockstep.apps.cli import main
 from lockstep.apps.server import bind
+from lockstep.engine.cache.sequence import Sequence
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -99,6 +101,29 @@ def test_a_failure_while_running_and_a_closed_engine(tiny, serve):
         assert served.metric("requests_total", status="500") == 2
         served.engine.close()
         assert served.http.get("/health").status_code == 503
+
+
+def test_a_failed_compute_thread_fails_the_waiting_requests_and_the_health_check(tiny, serve, monkeypatch):
+    with serve(tiny().folder) as served, ThreadPoolExecutor() as pool:
+        with served.paused():
+            waiting = pool.submit(served.http.post, "/v1/completions", json=REQUEST)
+            served.wait_for("admitted", 1)
+            monkeypatch.setattr(Sequence, "reserve", lambda *_: 1 / 0)
+        replies = [waiting.result(), served.http.post("/v1/completions", json=REQUEST)]
+        replies += map(served.http.get, ["/health", "/metrics"])
+    assert replies[0].status_code in (500, 503)  # It may have reached the engine before the failure or after it.
+    assert [reply.status_code for reply in replies[1:]] == [503] * 3
+    assert all("compute thread has failed: ZeroDivisionError" in reply.text for reply in replies)
+
+
+def test_a_client_that_leaves_while_its_prompt_waits_to_be_scored_costs_nothing(tiny, serve):
+    with serve(tiny().folder) as served:
+        with served.paused():
+            with pytest.raises(httpx.ReadTimeout):
+                served.http.post("/v1/completions", json=REQUEST | {"echo": True, "logprobs": 1}, timeout=0.5)
+            served.wait_for("requests_total", 1, status="499")
+        served.engine.update_weights({})  # It waits for every earlier request.
+        assert served.metric("prefill_tokens_total") == 1  # This is the token of the request that paused the engine.
 
 
 def test_shutting_down_drains(tiny, serve):

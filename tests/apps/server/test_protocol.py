@@ -3,6 +3,7 @@
 import json
 import re
 from typing import Literal
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -144,6 +145,27 @@ def test_a_reply_can_be_sent_back_and_chat_runs_until_the_cache_is_full(served):
     messages = [*MESSAGES, message.model_dump(), MESSAGES[1]]
     reply = served.client.chat.completions.create(model=MODEL, messages=messages, extra_body={"ignore_eos": True})
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (128, "length")
+
+
+def test_a_reply_without_a_limit_ends_at_the_default_length(tiny, serve):
+    with serve(tiny(max_position_embeddings=8192).folder) as served:
+        messages = [{"role": "user", "content": "x" * 2000}]
+        reply = served.client.chat.completions.create(model=MODEL, messages=messages, extra_body={"ignore_eos": True})
+        assert (reply.usage.total_tokens, served.client.models.retrieve(MODEL).max_model_len) == (2048, 8192)
+
+
+@needs("constrained")
+def test_samples_share_one_encoding_and_one_compiled_grammar(served, monkeypatch):
+    from lockstep.engine.tokens import grammars
+
+    compiling = Mock(wraps=grammars.compile_grammar)
+    encoding = Mock(wraps=served.engine.tokenizer.encode)
+    monkeypatch.setattr(grammars, "compile_grammar", compiling)
+    monkeypatch.setattr(served.engine.tokenizer, "encode", encoding)
+    schema = {"structured_outputs": {"json": {"type": "boolean"}}}
+    reply = served.client.completions.create(model=MODEL, prompt="Is the sea cold?", n=16, extra_body=schema)
+    assert [type(json.loads(choice.text)) for choice in reply.choices] == [bool] * 16
+    assert compiling.call_count == [call.args[0] for call in encoding.call_args_list].count("Is the sea cold?") == 1
 
 
 @needs("constrained")
