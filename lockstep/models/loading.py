@@ -41,7 +41,7 @@ def load_decoder(
 
 
 def _fill_parts(checkpoint: Checkpoint, architecture: Architecture, parts: dict[str, Part], threads: int) -> None:
-    transfers = [Transfer(checkpoint, source, parts) for source in architecture.tensors]
+    transfers = [Transfer(checkpoint, stored, parts) for stored in architecture.tensors]
     # A tensor to a thread: these are many small operations, whose barriers would stall on a busy machine.
     with ThreadPoolExecutor(threads, initializer=set_torch_threads, initargs=(1,)) as pool:
         for _ in track(pool.map(Transfer.run, transfers), len(transfers), "Loading weights"):
@@ -53,10 +53,10 @@ def _fill_parts(checkpoint: Checkpoint, architecture: Architecture, parts: dict[
 def architecture_of(checkpoint: Checkpoint) -> Architecture:
     """The config's architecture, but untied if an output layer is stored that is not the embedding."""
     architecture = read_architecture(checkpoint.config)
-    embedding = _embedding_source(architecture)
+    embedding = _stored_embedding(architecture)
     head = embedding.names[-1]
     if architecture.config.tied and "head" in head and _differ(checkpoint, require_name(checkpoint, embedding), head):
-        others = [source for source in architecture.tensors if source is not embedding]
+        others = [stored for stored in architecture.tensors if stored is not embedding]
         untied = replace(embedding, names=embedding.names[:-1]), StoredTensor((head,), ("head.weight",))
         return Architecture(replace(architecture.config, tied=False), (*others, *untied))
     return architecture
@@ -70,8 +70,8 @@ def _differ(checkpoint: Checkpoint, embedding: str, head: str) -> bool:
     return head in checkpoint and not torch.equal(checkpoint.read(embedding), checkpoint.read(head))
 
 
-def _embedding_source(architecture: Architecture) -> StoredTensor:
-    return next(source for source in architecture.tensors if source.parts == ("embedding.weight",))
+def _stored_embedding(architecture: Architecture) -> StoredTensor:
+    return next(stored for stored in architecture.tensors if stored.parts == ("embedding.weight",))
 
 
 def choose_storage(
@@ -81,7 +81,7 @@ def choose_storage(
         if weights not in ("exact", saved):
             raise ValueError(f"{checkpoint.name} holds {saved} weights, which cannot be loaded as {weights}")
         weights = saved
-    names = [require_name(checkpoint, source) for source in architecture.tensors]
+    names = [require_name(checkpoint, stored) for stored in architecture.tensors]
     dtypes = {checkpoint.dtype(name) for name in names if name in checkpoint and len(checkpoint.shape(name)) == 2}
     own = next((name for name, dtype in DENSE_FORMATS.items() if dtypes == {dtype}), "fp32")
     if weights == "exact":  # On a CPU the reference would have to widen 16-bit weights again at every call.

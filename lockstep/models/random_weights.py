@@ -23,10 +23,10 @@ def stored_shapes(architecture: Architecture) -> dict[StoredTensor, tuple[int, .
     """The shape that a checkpoint gives each of its tensors."""
     parts = Decoder(architecture.config, Storage()).parts
     shapes = {}
-    for source in architecture.tensors:
-        stacked = [parts[name].shape for name in source.parts]
+    for stored in architecture.tensors:
+        stacked = [parts[name].shape for name in stored.parts]
         shape = (sum(each[0] for each in stacked), *stacked[0][1:])
-        shapes[source] = shape[::-1] if source.transposed else shape
+        shapes[stored] = shape[::-1] if stored.transposed else shape
     return shapes
 
 
@@ -44,13 +44,13 @@ class RandomCheckpoint(Checkpoint):
         dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16)
         self.entries: dict[str, Entry] = {}
         self._spreads: dict[str, tuple[float, float]] = {}  # Each tensor's mean and standard deviation.
-        for source, shape in stored_shapes(architecture).items():
-            name = source.names[0]
+        for stored, shape in stored_shapes(architecture).items():
+            name = stored.names[0]
             self.entries[name] = Entry(shape, dtype)
             if len(shape) == 2:  # A product then keeps the size of its input.
-                self._spreads[name] = 0, shape[0 if source.transposed else 1] ** -0.5
+                self._spreads[name] = 0, shape[0 if stored.transposed else 1] ** -0.5
             else:
-                self._spreads[name] = (1 - source.offset if name.endswith("weight") else 0), 0.1
+                self._spreads[name] = (1 - stored.offset if name.endswith("weight") else 0), 0.1
         if weights in BITS:
             self._pass_for_quantized(architecture, weights, device)
         *starts, size = accumulate((sum(entry.shape) for entry in self.entries.values()), initial=0)
@@ -61,10 +61,10 @@ class RandomCheckpoint(Checkpoint):
         storage = choose_storage(self, architecture, weights, "reference", device)
         parts = Decoder(architecture.config, storage).parts
         self.metadata = {VERSION_KEY: str(FORMAT_VERSION), WEIGHTS_KEY: weights}
-        for source in architecture.tensors:
-            name, matrix = source.names[0], parts[source.parts[0]].target
+        for stored in architecture.tensors:
+            name, matrix = stored.names[0], parts[stored.parts[0]].target
             if isinstance(matrix, Matrix) and matrix.scales is not None:
-                rows = self.entries.pop(name).shape[1 if source.transposed else 0]
+                rows = self.entries.pop(name).shape[1 if stored.transposed else 0]
                 self.entries[name + CODES] = Entry((rows, matrix.data.shape[1]), torch.uint8)
                 self.entries[name + SCALES] = Entry((rows, matrix.scales.shape[1]), torch.float16)
                 self._spreads[name + CODES] = 128, 32

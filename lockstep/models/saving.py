@@ -26,7 +26,7 @@ from lockstep.support.checks import check_choice
 from lockstep.support.cores import set_torch_threads, usable_cores
 from lockstep.support.progress import track
 
-_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.txt")  # Configs, tokenizers and licences.
+_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.txt")  # These match configs, tokenizers and licences.
 
 
 def save_quantized(
@@ -51,14 +51,14 @@ def save_quantized(
     architecture = architecture_of(checkpoint)
     storage = choose_storage(checkpoint, architecture, weights, "reference", torch.device("meta"))
     parts = Decoder(architecture.config, storage).parts
-    names = {source: Transfer(checkpoint, source, parts).name for source in architecture.tensors}
+    names = {stored: Transfer(checkpoint, stored, parts).name for stored in architecture.tensors}
 
-    def convert(source: StoredTensor) -> dict[str, Tensor]:
-        name, matrix = names[source], parts[source.parts[0]].target
+    def convert(stored: StoredTensor) -> dict[str, Tensor]:
+        name, matrix = names[stored], parts[stored.parts[0]].target
         values = checkpoint.read(name)
         if not isinstance(matrix, Matrix) or matrix.format not in BITS:
             return {name: values.clone(memory_format=torch.contiguous_format)}
-        codes, scales = quantize(values.T if source.transposed else values, matrix.format, name)
+        codes, scales = quantize(values.T if stored.transposed else values, matrix.format, name)
         return {name + CODES: codes, name + SCALES: scales}
 
     with _whole_folder(target, overwrite) as folder:
@@ -97,7 +97,7 @@ def _whole_folder(target: Path, overwrite: bool) -> Iterator[Path]:
         if overwrite and target.exists():
             target.rename(old)
         elif target.exists():
-            target.rmdir()  # Fails if something was put there meanwhile.
+            target.rmdir()  # This fails if something was put there meanwhile.
         new.rename(target)
     finally:
         if old.exists() and not target.exists():

@@ -19,22 +19,22 @@ CODES, SCALES = ".codes", ".scales"
 _VALUES_PER_READ = 1 << 18  # The allocator keeps several times this for each loading thread, for good.
 
 
-def stored_name(tensors: Tensors, source: StoredTensor) -> str | None:
-    return next((name for name in source.names if name in tensors or name + CODES in tensors), None)
+def stored_name(tensors: Tensors, stored: StoredTensor) -> str | None:
+    return next((name for name in stored.names if name in tensors or name + CODES in tensors), None)
 
 
-def require_name(tensors: Tensors, source: StoredTensor) -> str:
-    if (name := stored_name(tensors, source)) is None:
-        raise ValueError(f"the checkpoint has no tensor {source.names[0]}")
+def require_name(tensors: Tensors, stored: StoredTensor) -> str:
+    if (name := stored_name(tensors, stored)) is None:
+        raise ValueError(f"the checkpoint has no tensor {stored.names[0]}")
     return name
 
 
 class Transfer:
     """One stored tensor on its way into the decoder. Making it checks the tensor; `run` copies it."""
 
-    def __init__(self, tensors: Tensors, source: StoredTensor, parts: Mapping[str, Part]) -> None:
-        self.tensors, self.source, self.name = tensors, source, require_name(tensors, source)
-        self.parts = [parts[name] for name in source.parts]
+    def __init__(self, tensors: Tensors, stored: StoredTensor, parts: Mapping[str, Part]) -> None:
+        self.tensors, self.stored, self.name = tensors, stored, require_name(tensors, stored)
+        self.parts = [parts[name] for name in stored.parts]
         self.prequantized = self.name not in tensors
         shape = (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
         if self.prequantized:
@@ -42,7 +42,7 @@ class Transfer:
             self._check(self.name + CODES, (shape[0], groups * self._bytes_per_group()), torch.uint8)
             self._check(self.name + SCALES, (shape[0], groups), torch.float16)
         else:
-            self._check(self.name, shape[::-1] if source.transposed else shape)
+            self._check(self.name, shape[::-1] if stored.transposed else shape)
 
     def _bytes_per_group(self) -> int:
         target = self.parts[0].target
@@ -62,12 +62,12 @@ class Transfer:
             raise TypeError(f"tensor {name} is {found}, but the model needs {dtype or 'floats of 16 bits or more'}")
 
     def run(self) -> None:
-        for target, rows, stored in self._pieces():
+        for target, rows, values in self._pieces():
             if isinstance(target, Matrix):
-                target.write(rows, stored)
+                target.write(rows, values)
             else:
-                assert isinstance(stored, Tensor)
-                target[rows.start : rows.stop : rows.step] = stored.float() + self.source.offset
+                assert isinstance(values, Tensor)
+                target[rows.start : rows.stop : rows.step] = values.float() + self.stored.offset
 
     def _pieces(self) -> Iterator[tuple[Matrix | Tensor, range, Tensor | Quantized]]:
         start = 0
@@ -92,7 +92,7 @@ class Transfer:
                 self.tensors.read(self.name + CODES, (rows, slice(groups.start * size, groups.stop * size))),
                 self.tensors.read(self.name + SCALES, (rows, groups)),
             )
-        transposed = self.source.transposed
+        transposed = self.stored.transposed
         values = (
             self.tensors.read(self.name, (columns, rows)).T
             if transposed
@@ -102,5 +102,5 @@ class Transfer:
 
 
 def matrices_of(transfers: Iterable[Transfer]) -> set[Matrix]:
-    """Those that `transfers` write. Several transfers can share one, so it is packed after them all."""
+    """The matrices that `transfers` write. Several can share one, so it is packed after them all."""
     return {part.target for transfer in transfers for part in transfer.parts if isinstance(part.target, Matrix)}

@@ -25,15 +25,15 @@ class _StateDict(Tensors):
 
 
 def plan_update(
-    state_dict: Mapping[str, Tensor], sources: Iterable[StoredTensor], parts: Mapping[str, Part]
+    state_dict: Mapping[str, Tensor], known: Iterable[StoredTensor], parts: Mapping[str, Part]
 ) -> list[Transfer]:
     """Check every tensor of an update, so that running the transfers cannot stop half-way."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a mapping of names to tensors, not {type(state_dict).__name__}")
-    source_of = {name: source for source in sources for name in source.names}
+    stored_as = {name: stored for stored in known for name in stored.names}
     named: dict[StoredTensor, str] = {}
     for name, tensor in state_dict.items():
-        if name not in source_of:
+        if name not in stored_as:
             if str(name).endswith(_CONSTANTS):
                 continue
             raise ValueError(f"the model has no tensor named {name!r}")
@@ -41,11 +41,11 @@ def plan_update(
             raise TypeError(f"{name} must be a dense tensor with data")
         if not tensor.isfinite().all():
             raise ValueError(f"tensor {name} holds NaN or infinity")
-        twin = named.setdefault(source_of[name], name)
+        twin = named.setdefault(stored_as[name], name)
         if twin != name and not torch.equal(state_dict[twin], tensor.to(state_dict[twin])):
             raise ValueError(f"{twin} and {name} are one tensor in this model, but their values differ")
     given = _StateDict({name: state_dict[name] for name in named.values()})
-    transfers = [Transfer(given, source, parts) for source in named]
+    transfers = [Transfer(given, stored, parts) for stored in named]
     for transfer in transfers:
         target = transfer.parts[0].target
         narrow = isinstance(target, Matrix) and target.format not in ("fp32", "bf16")

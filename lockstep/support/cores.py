@@ -28,7 +28,7 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path
 
 
 def set_torch_threads(threads: int) -> None:
-    """For PyTorch's own operators on this thread. `torch.set_num_threads` would leak to other threads."""
+    """Set the threads of PyTorch's own operators for this thread. `torch.set_num_threads` would affect others."""
     torch.get_num_threads()  # The first call on a thread resets its count.
     with suppress(AttributeError, OSError):  # A build of PyTorch without OpenMP has one shared pool.
         ctypes.CDLL(torch._C.__file__).omp_set_num_threads(threads)

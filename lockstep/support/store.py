@@ -36,7 +36,7 @@ class Artifact:
         """Return the file. If it is missing, one process calls `build(path)` while the others wait."""
         try:
             return self.find() or self._build_once(build)
-        except OSError as error:  # Such as a full disk.
+        except OSError as error:  # The disk may be full, for example.
             raise BuildError(f"compiled code could not be written to {self.folder}: {error}") from error
 
     def _build_once(self, build: Callable[[Path], None]) -> Path:

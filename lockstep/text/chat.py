@@ -95,7 +95,7 @@ def _environment() -> "jinja2.Environment":
         raise ValueError(message)
 
     def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-        """Jinja's own filter would escape HTML."""
+        """The `tojson` filter. Jinja's own would escape HTML."""
         options = {key: layout[key] for key in ("indent", "separators", "sort_keys") if key in layout}
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 

@@ -101,7 +101,7 @@ class Tokenizer:
         return 0 <= token_id < self.vocab_size
 
     def _encode_open_ended(self, text: str) -> list[int]:
-        """With no suffix, and with the prefix unless the text spells it out."""
+        """Encode text that will be continued. It gets no suffix, and the prefix unless it spells that out."""
         ids = self._vocabulary.encode(text, first=True)
         return ids if tuple(ids[: len(self.prefix)]) == self.prefix else [*self.prefix, *ids]
 

@@ -18,7 +18,7 @@ class OutputFile:
 
     def __init__(self, path: Path, inputs: Iterable[Path], *, may_exist: bool) -> None:
         self.path = path
-        self.rows = self.failures = 0  # Of those that are kept.
+        self.rows = self.failures = 0  # These count only the results that are kept.
         self._kept_bytes = 0
         self._found_bytes = path.stat().st_size if path.is_file() else 0
         if path.is_dir():
@@ -59,7 +59,7 @@ class OutputFile:
     def appending(self) -> Iterator[Callable[[str], None]]:
         """Yields a function that writes a line through to the system."""
         with self.path.open("ab", buffering=0) as file:
-            regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)  # Not a pipe or a device.
+            regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)  # It is false for a pipe or a device.
             if regular:
                 self._claim(file.fileno())
 

@@ -9,7 +9,7 @@ from typing import Any
 from lockstep import Completion, Score
 from lockstep.apps.batch.rows import Fields, Row
 
-# No timings: equal jobs write equal files.
+# Timings are left out, so that equal jobs write equal files.
 _COMPLETION_FIELDS = ("text", "token_ids", "logprobs", "top_logprobs", "finish_reason", "prompt_token_ids", "seed")
 GENERATION_KEYS = frozenset({*_COMPLETION_FIELDS, "score", "completions", "error"})
 SCORING_KEYS = frozenset({*Score.__dataclass_fields__, "scores", "best", "error"})

@@ -22,7 +22,7 @@ _DOCUMENT_START = re.compile(r"\s*(\[\s*\{|[\[{]\s*$)")  # An array of objects, 
 
 @dataclass(frozen=True)
 class Row:
-    number: int  # From 0. Blank lines are not counted, so they change no seed.
+    number: int  # It starts at 0. Blank lines are not counted, so they change no seed.
     line: int
     fields: Fields
     fault: str | None = None

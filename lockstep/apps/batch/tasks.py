@@ -31,7 +31,8 @@ class Pending(NamedTuple):
 
 def row_seed(seed: int, number: int) -> int:
     """Hashed, so that no row of one seed repeats a row of another."""
-    return int.from_bytes(hashlib.sha256(f"row {number} of {seed}".encode()).digest()[:8]) >> 11  # Exact as a double.
+    digest = hashlib.sha256(f"row {number} of {seed}".encode()).digest()
+    return int.from_bytes(digest[:8]) >> 11  # A JSON reader that uses doubles keeps 53 bits exactly.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 STANDARD_INPUT = Path("-")
-MAX_LINE_LENGTH = 1 << 24  # Characters.
+MAX_LINE_LENGTH = 1 << 24  # It counts characters.
 
 # Bytes that could not be decoded are kept as lone surrogates. NUL means binary data, or UTF-16 taken for UTF-8.
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")

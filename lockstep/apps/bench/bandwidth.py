@@ -15,7 +15,7 @@ from lockstep import BuildError
 from lockstep.apps.bench.internals import build_library
 from lockstep.apps.bench.meters import best_seconds
 
-SIZE = 1 << 30  # Far more than a processor's caches hold.
+SIZE = 1 << 30  # This is far more than a processor's caches hold.
 LINE = 64
 STREAMS = (1, 2, 4, 8, 12)
 LINES_AHEAD = (0, 8, 16, 32)

@@ -57,7 +57,7 @@ class Shape:
 
     @classmethod
     def of(cls, model: str | Path) -> Self:
-        """Of a hub name, a folder or a config file."""
+        """Read a hub name, a folder or a config file."""
         if Path(model).is_file():
             return cls(read_architecture(read_json(Path(model))))
         return cls(architecture_of(open_checkpoint(model)))

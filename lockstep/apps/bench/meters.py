@@ -62,7 +62,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def processor_name() -> str:
-    """With its family and model, since a virtual machine gives several generations one name, such as "AMD EPYC"."""
+    """The CPU's name, family and model. A virtual machine gives several generations one name, such as "AMD EPYC"."""
     name = _system_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
     fields = ("cpu family", "model", "CPU implementer", "CPU part")
     details = [f"{field.split()[-1]} {value}" for field in fields if (value := _system_field("/proc/cpuinfo", field))]

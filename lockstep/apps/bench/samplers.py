@@ -15,7 +15,7 @@ from lockstep.apps.bench.plan import Plan
 
 TEMPERATURE = 0.8
 FILTERS: dict[str, dict[str, Any]] = {"none": {}, "top-k 50": {"top_k": 50}, "top-p 0.9": {"top_p": 0.9}}
-WARM_UP, CALLS = 3, 10  # `CALLS` in each round.
+WARM_UP, CALLS = 3, 10  # Each round makes `CALLS` calls.
 
 
 def measure(plan: Plan, vocab_size: int) -> list[dict[str, Any]]:

@@ -87,7 +87,7 @@ class _Conversation:
     def _fits(self, turns: list[_Message], tokens: int) -> bool:
         try:
             return len(self.engine.encode([*self.opening, *turns])) <= tokens
-        except ValueError:  # Far too long to encode. Any other cause comes up again when the reply starts.
+        except ValueError:  # It is far too long to encode. Any other cause comes up again when the reply starts.
             return False
 
 

@@ -11,14 +11,14 @@ import typer
 from lockstep import BuildError
 from lockstep.apps.cli.console import note
 
-# As a shell reports death by SIGINT and by SIGPIPE.
+# A shell reports death by SIGINT and by SIGPIPE with these statuses.
 INTERRUPTED, BROKEN_PIPE = 130, 141
 _EXPECTED = (ValueError, TypeError, OSError, ImportError, MemoryError, FloatingPointError, RuntimeError, BuildError)
 
 
 @contextmanager
 def reporting_faults() -> Iterator[None]:
-    """Works as a decorator too."""
+    """Report errors and warnings as one line each. It works as a decorator too."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
         try:

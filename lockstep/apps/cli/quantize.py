@@ -27,7 +27,7 @@ def quantize(
     try:
         save_quantized(load.model, output, weights=weights, overwrite=force)
     except FileExistsError as error:
-        if error.errno:  # From the system, about another path.
+        if error.errno:  # The system raised it, about another path.
             raise
         raise ValueError(f"{error}: pass --force to replace it") from None
     size = sum(file.stat().st_size for file in output.expanduser().iterdir())

@@ -10,8 +10,8 @@ import ray
 @dataclass(frozen=True)
 class Placement:
     workers: int
-    threads: int  # Of each worker's engine.
-    cores: int  # Reserved for each worker. With more workers than cores, none.
+    threads: int  # Each worker's engine computes with this many.
+    cores: int  # Each worker reserves this many. It is 0 if there are more workers than cores.
     gpus: int
 
 

@@ -87,7 +87,7 @@ class Query(_Object):
     response_format: ResponseFormat = ResponseFormat()
     user: str = ""
 
-    # Beyond the protocol.
+    # These fields are not part of OpenAI's protocol.
     top_k: int = 0
     min_p: float = 0.0
     min_tokens: int = 0
@@ -262,11 +262,11 @@ class ChatQuery(Query):
 
     messages: Annotated[list[Message], FailFast()] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=0)
-    max_tokens: int | None = Field(None, ge=0)  # The older name.
+    max_tokens: int | None = Field(None, ge=0)  # This is the older name of `max_completion_tokens`.
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    # Labels, like `user`. They ask for nothing.
+    # These are labels, like `user`. They ask for nothing.
     metadata: dict[str, Any] = {}
     prompt_cache_key: str = ""
     safety_identifier: str = ""

@@ -18,12 +18,12 @@ from lockstep.apps.server.queries import Query
 from lockstep.apps.server.sequences import Sequences
 from lockstep.apps.server.service import Service
 
-CLIENT_GONE = 499  # Only ever counted, since nobody is left to send it to.
+CLIENT_GONE = 499  # This status is only counted, since nobody is left to send it to.
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
+    (b"x-accel-buffering", b"no"),  # Without this, nginx would hold the events back.
 ]
 # ASCII only: some clients also split lines at characters such as U+2028.
 _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode

@@ -23,7 +23,7 @@ from lockstep.apps.server.service import Service
 
 
 class Sequences:
-    """`n` for each prompt, in order. Leaving the `with` block cancels those that are still running."""
+    """The `n` samples of each prompt, in order. Leaving the `with` block cancels those that are still running."""
 
     def __init__(self, service: Service, query: Query) -> None:
         self._service, self._query = service, query

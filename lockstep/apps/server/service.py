@@ -12,7 +12,7 @@ from lockstep.apps.server.metrics import Metrics
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """docs/server.md describes each field."""
+    """The server's settings. docs/server.md describes each field."""
 
     served_model_name: str | None = None
     api_key: str | None = field(default=None, repr=False)
@@ -29,7 +29,7 @@ class Settings:
 
 
 class Service:
-    """Only the event loop uses it."""
+    """What the server's requests share. Only the event loop uses it."""
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         stats = engine.stats()

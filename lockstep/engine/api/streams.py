@@ -24,7 +24,7 @@ class Outlet:
     """Where a job sends its chunks, if anyone reads them."""
 
     send: Callable[[Chunk], None] | None = None
-    interval: float = 0.0  # For so many seconds after a chunk with text, tokens are gathered for the next.
+    interval: float = 0.0  # For this many seconds after a chunk with text, tokens are gathered for the next.
 
 
 class _Cancellable:

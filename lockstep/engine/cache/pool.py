@@ -39,7 +39,7 @@ class Pool:
         return self.holders[unit] > 1 or unit in self._listed
 
     def take(self) -> int:
-        """A unit for one holder. One must be available."""
+        """Take a unit for one holder. One must be available."""
         assert self.available
         if not self._free and self._used >= (limit := min(self.allowance, self.size)):
             for unit in list(islice(self._idle, min(_RUN, 1 + limit // 64))):

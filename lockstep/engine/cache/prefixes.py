@@ -54,7 +54,7 @@ class _Node:
 
 
 class PrefixIndex:
-    """It holds nothing itself. A pool takes a listed unit back when it needs one, and the node then loses it."""
+    """A tree of known prefixes. It holds no unit: a pool takes one back when it needs it, and its node loses it."""
 
     def __init__(self, pages: Mapping[PagedState, Pool], snapshots: Pool | None) -> None:
         self._kinds, self._pools, self._snapshots = list(pages), list(pages.values()), snapshots

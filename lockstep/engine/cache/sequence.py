@@ -203,7 +203,7 @@ class Sequence:
     def _cut(self, length: int) -> None:
         kept = divide_up(length, PAGE)
         for pool, pages in zip(self.cache.pages.values(), self._pages, strict=True):
-            while len(pages) > kept:  # From the end, so that a prefix loses its last page first.
+            while len(pages) > kept:  # Releasing from the end makes a prefix lose its last page first.
                 if (page := pages.pop()) != GONE:
                     pool.drop(page)
         self._drop_snapshots([own for own in self._snapshots if own > length])

@@ -16,7 +16,7 @@ _ALWAYS_ALLOWED = 16 << 20  # A frugal cache may keep prefixes in this many byte
 
 
 class Cache:
-    """Only the compute thread changes it. `Sequence` is its interface.
+    """One model's pools and prefix index. Only the compute thread changes it, through `Sequence`.
 
     Unless it `shares_prefixes`, only the sequences of one call find each other's. A `frugal` cache keeps finished
     prefixes in no more memory than a full batch of the longest sequence so far would take.

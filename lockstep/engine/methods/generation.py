@@ -126,7 +126,7 @@ class Generation(Decoding[Completion]):
             self.finish_reason = "length"
 
     def _attention_weights(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Those of the last token, whose keys the pass that has just run has left in the cache."""
+        """The last token's attention weights. The pass that has just run has left its keys in the cache."""
         model, sequence, work = self.runtime.model, self.sequence, Pass()
         work.add_tokens(self.tokens[-1:], sequence.table(), len(self.tokens) - 1, [NONE, NONE], sequence.layout)
         buffers = Buffers(work.size, model.device)

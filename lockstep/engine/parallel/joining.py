@@ -13,7 +13,7 @@ from torch import distributed
 
 from lockstep.models.sharding.ranks import Ranks
 
-# For a rank that is alive but silent, as while it loads or compiles. One that dies is noticed at once.
+# This limits the wait for a silent rank, as while it loads or compiles. One that dies is noticed at once.
 _TIMEOUT = timedelta(minutes=30)
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _engines = itertools.count()
@@ -49,7 +49,7 @@ def join_ranks(device: torch.device) -> Ranks:
 
 
 def count_local_ranks(ranks: Ranks) -> int:
-    """How many share this machine's cores."""
+    """How many ranks share this machine's cores."""
     own = zlib.crc32(socket.gethostname().encode())
     [machines] = ranks.confer("machines", own)
     return int(os.environ.get("LOCAL_WORLD_SIZE", machines.count(own)))

@@ -28,7 +28,7 @@ def vocab_parallel_cross_entropy(
 
     def from_each_rank(x: Tensor) -> Tensor:
         stacked = ranks.stack(x.detach()) if ranks else torch.empty_like(x[None])
-        stacked[rank] = x  # With its gradient.
+        stacked[rank] = x  # This rank's own part keeps its gradient.
         return stacked
 
     widths = from_each_rank(target.new_tensor([width]))[:, 0].tolist()

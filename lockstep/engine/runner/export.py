@@ -30,11 +30,11 @@ _C_TYPES = {
 
 
 class _WeightsAsInputs(nn.Module):
-    """As constants, small tensors would be baked into the package and wrong shapes accepted."""
+    """A step that takes its weights as inputs. As constants, small ones would be baked in and go unchecked."""
 
     def __init__(self, step: Step) -> None:
         super().__init__()
-        self._steps = [step]  # In a list, where export does not look for state.
+        self._steps = [step]  # Export does not look for state inside a list.
         self._names = [name for name, _ in step.named_buffers()]
 
     def forward(self, buffers: list[Tensor], inputs: list[Tensor]) -> tuple[Tensor, ...]:

@@ -91,7 +91,7 @@ class Recipe:
         raise error
 
     def build_in_background(self) -> Future[Path]:
-        """One at a time in a process. Cancelling the future drops a build that has not begun."""
+        """Queue a build. A process runs one at a time. Cancelling the future drops a build that has not begun."""
         built: Future[Path] = Future()
 
         def build() -> None:

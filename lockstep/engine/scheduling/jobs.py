@@ -27,7 +27,7 @@ class Feed:
 
     sequence: Sequence
     logit_rows: int = 1  # So many of the last tokens get logits, and a token sampled from them.
-    state_rows: int = 0  # So many of them get hidden states.
+    state_rows: int = 0  # This many of them get hidden states.
     sampling: Sampling = Sampling()  # noqa: RUF009
     given: bool = False  # True if the new tokens came from the caller. They then count as prefill in `stats()`.
     continues: bool = False  # True if the next feed will most likely add just the sampled token.

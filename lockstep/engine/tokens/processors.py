@@ -16,7 +16,7 @@ Processor = Callable[[list[int], Tensor], Tensor]
 
 
 def adjustments(params: SamplingParams, prompt_length: int) -> list[Processor]:
-    """Those that change scores, in the order of transformers. A user's own come last."""
+    """The processors that change scores, in the order of transformers. A user's own come last."""
     found: list[Processor] = []
     if params.logit_bias:
         found.append(partial(_bias, params.logit_bias))
@@ -29,7 +29,7 @@ def adjustments(params: SamplingParams, prompt_length: int) -> list[Processor]:
 
 
 def masks(params: SamplingParams, prompt_length: int, stop_ids: frozenset[int]) -> list[Processor]:
-    """Those that rule tokens out."""
+    """The processors that rule tokens out."""
     found: list[Processor] = []
     if params.no_repeat_ngram_size:
         found.append(_RepeatedNgrams(params.no_repeat_ngram_size))

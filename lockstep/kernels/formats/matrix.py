@@ -12,7 +12,7 @@ from lockstep.kernels.library import Backend, declare
 from lockstep.support.sizes import divide_up, round_up
 
 DENSE_FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-FORMATS = (*DENSE_FORMATS, *BITS)  # In the order of `Format` in csrc/kernels.h.
+FORMATS = (*DENSE_FORMATS, *BITS)  # They are in the order of `Format` in csrc/kernels.h.
 
 # These are `kStrip`, `kPanel`, `kOctet`, `kPlanes` and the size of `Codebook` in csrc/kernels.h.
 _STRIP, _PANEL, _OCTET, _PLANES, _CODEBOOK_WORDS = 48, 16, 8, 4, 6

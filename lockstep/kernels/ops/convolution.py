@@ -36,7 +36,7 @@ def _reference(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, la
     """It reads nothing back to the host, so a CUDA graph can hold it."""
     before, after, value = x.chunk(3, dim=1)
     past, tokens = state.shape[2], torch.arange(len(x), device=x.device)
-    starts = tokens.masked_fill(handovers[:, READ] == NONE, 0).cummax(dim=0).values  # Of each token's run.
+    starts = tokens.masked_fill(handovers[:, READ] == NONE, 0).cummax(dim=0).values  # Where each token's run starts.
     snapshots = handovers[starts, READ]
     # For each token and tap, the token whose input it takes. Those before the run's start come from its snapshot.
     sources = tokens[:, None] + torch.arange(-past, 1, device=x.device)

@@ -12,7 +12,7 @@ from lockstep.kernels.formats.quantized import BITS, dequantize, round_activatio
 from lockstep.kernels.library import declare
 from lockstep.kernels.ops.norm import Norm, normalize
 
-# In the order of `Activation` in csrc/kernels.h.
+# They are in the order of `Activation` in csrc/kernels.h.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "gelu": functional.gelu,

@@ -73,5 +73,5 @@ def tiles_by_rows(rows: int, limit: int, few: Tile, many: Tile) -> Iterator[tupl
 
 
 def power_of_two(size: int) -> int:
-    """The smallest one that is at least `size`."""
+    """The smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()

@@ -27,7 +27,7 @@ def _round(
     x: tl.tensor, levels: tl.tensor, scales: tl.tensor, rows: tl.tensor,
     COLUMNS: tl.constexpr, GROUPS: tl.constexpr, NIBBLES: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Round `AT_ONCE` groups of activations to int8. For int4 weights, in the order in which those unpack."""
+    """Round `AT_ONCE` groups of activations to int8. For int4 weights, they take the order in which those unpack."""
     groups = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     row, lanes = groups // GROUPS, tl.arange(0, _GROUP)[None, :]
     columns = groups % GROUPS * _GROUP + (lanes // 2 + lanes % 2 * (_GROUP // 2) if NIBBLES else lanes)

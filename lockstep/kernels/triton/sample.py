@@ -38,7 +38,7 @@ def _survey(
 
 @triton.jit
 def _exponential_noise(seed: tl.tensor, position: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
-    """As in `lockstep.kernels.ops.noise`."""
+    """The same noise as `lockstep.kernels.ops.noise` computes."""
     zero = tl.full(token_ids.shape, 0, tl.uint32)
     high, low, _, _ = tl.philox(seed, token_ids.to(tl.uint32), zero + position.to(tl.uint32), zero, zero)
     uniform = (high.to(tl.float32) + (low.to(tl.float32) + 0.5) * 2.0**-32) * 2.0**-32

@@ -16,7 +16,7 @@ from lockstep.models.checkpoint.source import Entry
 from lockstep.support.errors import CheckpointError, first_line
 from lockstep.support.files import read_json
 
-# In order of preference, which is that of transformers.
+# They are in order of preference, which is that of transformers.
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",

@@ -51,7 +51,7 @@ def read_gemma3(
 
 
 def read_gemma3_multimodal(settings: Settings) -> Architecture:
-    """The text tower alone."""
+    """Read the text model and leave out the vision tower."""
     tied = settings.flag("tie_word_embeddings", True)
     text = Settings(settings.section("text_config") | {"tie_word_embeddings": tied}, "text_config.")
     architecture = read_gemma3(

@@ -34,6 +34,6 @@ def read_phi3(settings: Settings) -> Architecture:
 
 def _rope_of(settings: Settings, layer_type: str) -> dict[str, Any]:
     parameters = {"original_max_position_embeddings": 4096} | rope_parameters(settings, layer_type)
-    if parameters.get("rope_type", parameters.get("type")) in ("su", "yarn"):  # The first releases' names.
+    if parameters.get("rope_type", parameters.get("type")) in ("su", "yarn"):  # Early checkpoints use these.
         parameters["rope_type"] = "longrope"
     return parameters

@@ -76,7 +76,7 @@ def _linear(options: Settings, base: _Unscaled) -> ScaledRope:
 
 
 def _dynamic(options: Settings, base: _Unscaled) -> ScaledRope:
-    """Unscaled up to the configured length. Past it, each new token would change all the cached keys."""
+    """Leave the frequencies unscaled up to the configured length. Past it, each token would change every key."""
     options.accept("factor")
     return _scaled(1 / base.periods, base.length)
 

@@ -23,7 +23,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """The default is the whole model."""
+    """One rank's share of a model. The default is the whole model."""
 
     rank: int = 0
     ranks: int = 1

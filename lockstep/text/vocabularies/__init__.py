@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lockstep.text.vocabularies.base import TokenizerSettings, Vocabulary
 
-# In order of preference.
+# They are in order of preference.
 _FORMATS = (
     ("tokenizer.json",),
     ("tokenizer.model",),

@@ -16,12 +16,12 @@ class Vocabulary(Protocol):
 
     size: int
     special: frozenset[int]
-    roles: dict[str, str]  # Such as {"bos_token": "<s>"}.
+    roles: dict[str, str]  # An example is {"bos_token": "<s>"}.
     prefix: list[int]  # The special tokens that go before a whole text,
     suffix: list[int]  # and after it.
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        """Without prefix and suffix. Many vocabularies put a space before the `first` text of a sequence."""
+        """Encode with no prefix or suffix. Many vocabularies put a space before the `first` text of a sequence."""
 
     def token_bytes(self, token_id: int, *, first: bool) -> bytes:
         """What a token adds to the text. A `first` token loses the space that `encode` put there."""

@@ -40,7 +40,7 @@ class SentencePieceVocabulary:
         self.prefix, self.suffix = settings.wrapping(self.roles, self.token_id)
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        parts = self._added_pattern.split(text)  # Plain text and added tokens in turn.
+        parts = self._added_pattern.split(text)  # Plain text and added tokens alternate.
         added = [self._added_ids[content] for content in parts[1::2]]
         ids = []
         for index, plain in enumerate(parts[::2]):

@@ -17,7 +17,7 @@ from lockstep.text.vocabularies.overrides import follow_transformers
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + rank): byte for rank, byte in enumerate(_INVISIBLE)}
-_LONG_TEXT = 16_384  # Characters, or about 10 ms of encoding.
+_LONG_TEXT = 16_384  # This many characters take about 10 ms to encode.
 _FALLBACK_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x80, 0x100)}
 
 

@@ -208,7 +208,7 @@ class Attender {
   // The products of a tile's queries with the keys from `first` to `last`, which are those of `route`.
   template <int Rows>
   void score(const float* queries, const Route& route, int first, int last, float (*scores)[kSpan + kTileWidth]) const {
-    constexpr int kStep = kTileWidth / kTilePages * sizeof(Number);  // Of each page, the bytes read for one channel.
+    constexpr int kStep = kTileWidth / kTilePages * sizeof(Number);  // A channel reads so many bytes of a page.
     for (int key = 0; key < last - first; key += kTileWidth) {
       const Number *columns[kVectors], *ahead[kTilePages];
       for (int vector = 0; vector < kVectors; ++vector) {
@@ -304,7 +304,7 @@ class Attender {
     for (int row = 0; row < tile.rows; ++row) divide(totals[row], output_at(head, tile.first_row + row));
   }
 
-  // For a few queries on a long context, where whole tiles are too few to keep every thread busy.
+  // This serves a few queries on a long context, where whole tiles are too few to keep every thread busy.
   void attend_by_span(const std::vector<Tile>& tiles, int64_t spans) const {
     const int64_t pairs = tiles.size() * op_.kv_heads;
     span_partials.assign(pairs * spans * kMostRows, Partial{});
@@ -330,8 +330,8 @@ class Attender {
 
   const Attention& op_;
   const int64_t group_;   // Queries per key head.
-  const int64_t width_;   // Of a head in the cache.
-  const int64_t stride_;  // Of a row of weighted values.
+  const int64_t width_;   // This is the width of a head in the cache.
+  const int64_t stride_;  // Rows of weighted values are this far apart.
   float* const queries_;  // [kv_heads, tokens, group, size]
 };
 

@@ -22,13 +22,17 @@ void convolve(const Convolution& op, int64_t first, int64_t count) {
   for (int64_t channel = 0; channel < count; ++channel)
     for (int64_t tap = 0; tap < op.taps; ++tap)
       weights[tap * kChannels + channel] = op.weight[(first + channel) * op.taps + tap];
-  const auto stored = [&](int64_t snapshot, int64_t row) { return op.state + (snapshot * past + row) * op.channels + first; };
+  const auto stored = [&](int64_t snapshot, int64_t row) {
+    return op.state + (snapshot * past + row) * op.channels + first;
+  };
 
   for (int64_t token = 0; token < op.tokens; ++token) {
     const auto [read, write] = op.handovers[token];
     if (read == Handover::kZeros) std::fill_n(window, past * kChannels, 0.f);
-    for (int64_t row = 0; row < past && read >= 0; ++row) std::copy_n(stored(read, row), count, window + row * kChannels);
-    const float *before = op.x + token * 3 * op.channels + first, *after = before + op.channels, *x = after + op.channels;
+    for (int64_t row = 0; row < past && read >= 0; ++row)
+      std::copy_n(stored(read, row), count, window + row * kChannels);
+    const float *before = op.x + token * 3 * op.channels + first;
+    const float *after = before + op.channels, *x = after + op.channels;
     for (int64_t i = 0; i < count; i += kLanes) {
       store(window + past * kChannels + i, load_some(before + i, count - i) * load_some(x + i, count - i));
       Floats sum = op.bias ? load_some(op.bias + first + i, count - i) : Floats{};
@@ -36,7 +40,8 @@ void convolve(const Convolution& op, int64_t first, int64_t count) {
       store_some(op.out + token * op.channels + first + i, count - i, load_some(after + i, count - i) * sum);
     }
     std::shift_left(window, window + op.taps * kChannels, kChannels);
-    for (int64_t row = 0; row < past && write >= 0; ++row) std::copy_n(window + row * kChannels, count, stored(write, row));
+    for (int64_t row = 0; row < past && write >= 0; ++row)
+      std::copy_n(window + row * kChannels, count, stored(write, row));
   }
 }
 

@@ -62,7 +62,7 @@ struct FloatProduct {
   void widen_in_cache(const Reader reader, float* sums) const {
     alignas(64) float wide[kChunk * kOctet][kStrip];
     const int64_t columns = matrix.columns, tiles = divide_up(rows, kTileRows) * kStrip / kTileWidth;
-    const int64_t share = divide_up(kChunk, tiles);  // Of the next chunk, for each tile to prefetch.
+    const int64_t share = divide_up(kChunk, tiles);  // Each tile prefetches this much of the next chunk.
     for (int64_t start = 0; start < columns; start += kChunk * kOctet) {
       const int64_t depth = std::min<int64_t>(kChunk * kOctet, columns - start), octets = divide_up(depth, kOctet);
       for (int64_t octet = 0; octet < octets; ++octet)

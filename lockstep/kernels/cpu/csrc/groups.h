@@ -52,7 +52,7 @@ struct Group {
   uint32_t words[kGroup / 4];
   std::array<uint32_t, kFlips ? kGroup / 4 : 0> flips;
   float scale;
-  int32_t correction;  // For the codes' offset, or for the flips.
+  int32_t correction;  // It makes up for the codes' offset, or for the flips.
 
   LOCKSTEP_INLINE Ints begin_dots() const { return (kShortSums ? 0 : correction) + Ints{}; }
 

@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-// Of the vector that holds it, since only vectors widen.
+// Only vectors widen, so this takes the number from the vector that holds it.
 template <class Number>
 float widen_one(const Number* number, int64_t output) { return load(number - output % kLanes)[output % kLanes]; }
 

@@ -188,7 +188,8 @@ Tensor convolution_op(const Tensor& x, const Tensor& weight, const OptionalTenso
   check_index(layer, state.size(0), "layer");
   const Input<int64_t> all_handovers(handovers, "handovers", {tokens, 2});
   for (const Handover& handover : std::span(all_handovers.rows<Handover>(), tokens)) {
-    if (handover.read != Handover::kNone && handover.read != Handover::kZeros) check_index(handover.read, snapshots, "snapshot");
+    if (handover.read != Handover::kNone && handover.read != Handover::kZeros)
+      check_index(handover.read, snapshots, "snapshot");
     if (handover.write != Handover::kNone) check_index(handover.write, snapshots, "snapshot");
   }
   const Tensor out = empty({tokens, channels});
@@ -263,8 +264,9 @@ LOCKSTEP_SHIM(cpu_rotation)(Handle positions, Handle frequencies, double scale, 
 }
 
 LOCKSTEP_SHIM(cpu_attention)(Handle qkv, Handle keys, Handle values, Handle tables, int64_t layer, Handle places,
-                             Handle* rotation, Handle* mask, int64_t queries, int64_t size, double scale, int64_t window,
-                             double softcap, Handle* query_norm, Handle* key_norm, double eps, Handle* out) {
+                             Handle* rotation, Handle* mask, int64_t queries, int64_t size, double scale,
+                             int64_t window, double softcap, Handle* query_norm, Handle* key_norm, double eps,
+                             Handle* out) {
   return give(out, call(attention_op, qkv, keys, values, tables, layer, places, rotation, mask, queries, size, scale,
                         window, softcap, query_norm, key_norm, eps));
 }

@@ -23,14 +23,14 @@ class Planes {
 
   const Word* panel(int64_t number) const { return data_ + number * panel_size_; }
 
-  // From a panel's start to its line of words `kPlanes * round + plane`.
+  // The offset from a panel's start to its line of words `kPlanes * round + plane`.
   LOCKSTEP_INLINE int64_t offset(int64_t round, int plane) const { return plane * plane_size_ + round * Outputs; }
 
   const Word* at(int64_t output, int64_t word) const {
     return panel(output / Outputs) + offset(word / kPlanes, word % kPlanes) + output % Outputs;
   }
 
-  // In each plane.
+  // A panel has this many bytes in each plane.
   int64_t panel_bytes() const { return panel_size_ * sizeof(Word); }
   int64_t plane_bytes() const { return plane_size_ * sizeof(Word); }
 

@@ -15,7 +15,7 @@ class PlainReader {
   PlainReader(const Matrix& matrix, int64_t strip)
       : planes_(dense_planes<Number>(matrix)), start_(planes_.panel(strip)) {}
 
-  static constexpr int kOctetBytes = kOctet / kPlanes * kStrip * sizeof(Number);  // In each plane.
+  static constexpr int kOctetBytes = kOctet / kPlanes * kStrip * sizeof(Number);  // This is for one plane.
 
   LOCKSTEP_INLINE void prefetch_octet(int64_t octet) const {
     LOCKSTEP_UNROLL

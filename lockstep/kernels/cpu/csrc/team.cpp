@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 // Long enough to span the Python between two steps, since waking a thread costs tens of microseconds.
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(1000);
 constexpr int kSpinsBeforeYield = 512;
-constexpr int64_t kMostBytesAhead = 64 << 10;  // In each stream. A small L2 cache holds four times this.
+constexpr int64_t kMostBytesAhead = 64 << 10;  // It is for one stream. A small L2 cache holds four times this.
 
 inline void relax(int spins) {
   if (spins % kSpinsBeforeYield == 0) std::this_thread::yield();

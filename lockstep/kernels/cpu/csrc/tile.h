@@ -12,7 +12,7 @@
 namespace lockstep {
 
 constexpr int kStripVectors = kStrip / kLanes;
-constexpr int kSumsStride = 64;  // Of the rows that a product writes: a whole number of vector pairs, for gating.
+constexpr int kSumsStride = 64;  // A product writes rows this far apart. Gating needs whole vector pairs.
 
 template <int Bytes = 64>
 LOCKSTEP_INLINE void prefetch(const void* base, int64_t offset) {
