@@ -272,7 +272,7 @@ class Engine:
         task_mask: bool, unidirectional: bool, top_logprobs: int,
     ) -> Scoring:  # fmt: skip
         scorer = calls.scorer(self._runtime, temperature, dola_layers, top_logprobs)
-        frame = framing_for(self._runtime, task_mask, unidirectional)
+        frame = framing_for(self._runtime, task_mask or False, unidirectional or False)  # `choose` takes None too.
         return calls.scoring(scorer, frame, context, items("choices", choices))
 
     def _stream(self, kind: type[_Stream], jobs: Sequence[Decoding[Any]]) -> list[_Stream]:

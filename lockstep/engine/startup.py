@@ -124,9 +124,9 @@ def _make_caches(options: LoadOptions, models: list[Decoder], free_bytes: int) -
     device, asked = models[0].device, options.kv_cache_memory_bytes
     planner = Planner(needs, options.max_batch, options.prefill_chunk, speculates=options.draft is not None)
     plan, caches = planner.plan(options.max_seq_len, asked, free_bytes, is_lazy=device.type == "cpu"), []
-    for own, size in zip(needs, plan.sizes, strict=True):
+    frugal = device.type == "cpu" and asked is None
+    for own, size, capacity in zip(needs, plan.sizes, plan.capacities, strict=True):
         allocate_cache(tensors := CacheTensors(own.states, size, own.dtype), device)
-        capacity, frugal = min(plan.max_seq_len, own.max_positions), device.type == "cpu" and asked is None
         caches.append(Cache(tensors, capacity, options.enable_prefix_caching, frugal))
     return caches, plan
 

@@ -3,7 +3,8 @@
 import asyncio
 import gc
 import pickle
-from concurrent.futures import ThreadPoolExecutor, wait
+import sys
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 
 import pytest
 import transformers
@@ -68,7 +69,7 @@ def test_cancelling_the_task_ends_the_request(engine):
     assert gate.calls == 1
 
 
-def test_a_failed_future_raises_and_a_future_keeps_its_engine(tiny):
+def test_a_failed_future_raises_and_only_an_unfinished_one_keeps_its_engine(tiny):
     engine, gate = Engine.load(tiny().folder, **QUIET), Gate()
     [failed] = engine.submit(PROMPT, greedy(stopping_criteria=[lambda ids, scores: 1 / 0]))
     assert isinstance(failed.exception(), ZeroDivisionError)
@@ -77,10 +78,36 @@ def test_a_failed_future_raises_and_a_future_keeps_its_engine(tiny):
         del engine, failed
         gc.collect()
     assert future.result().finish_reason == "length"
-    del future
-    while thread.is_alive():
+    for _ in range(10 * PATIENCE):
         gc.collect()
         thread.join(0.1)
+        if not thread.is_alive():
+            break
+    assert not thread.is_alive() and future.done()
+
+
+def test_a_callback_that_exits_harms_no_other_request(engine, caplog):
+    gate = Gate()
+    futures = engine.submit(PROMPT, seeded(logits_processors=[gate]), n=3)
+    with gate:
+        for future in futures:
+            future.add_done_callback(sys.exit)
+    assert [future.result(PATIENCE) for future in futures] == engine.generate_batch([PROMPT], seeded(), 3)
+    assert caplog.text.count("a future's callback failed") == 3
+
+
+def test_closing_fails_an_awaited_score_and_does_not_cancel_its_task(load):
+    engine, gate = load(max_batch=1), Gate()
+    engine.submit(PROMPT, greedy(stopping_criteria=[lambda *_: engine.close() or False], logits_processors=[gate]))
+    with gate:
+        queued = engine.submit_choices(PROMPT, [[1]])
+
+    async def main():
+        with pytest.raises(EngineClosedError, match="closed before the request ended"):
+            await asyncio.wrap_future(queued)
+
+    asyncio.run(main())
+    assert isinstance(queued.exception(), CancelledError)
 
 
 def test_the_tokenizer_agrees_with_transformers(engine, tiny, load):

@@ -134,11 +134,33 @@ def test_prefixes_stay_until_their_pages_are_needed_and_the_oldest_go_first(load
     assert [cost(engine, prompts[number], greedy(1))[0] for number in (5, 10, 0)] == [1, 1, 32]
 
 
-def test_by_default_short_requests_touch_no_more_memory_than_a_batch_of_them_takes(load, tiny):
-    engine = load(tiny(max_position_embeddings=8192, head_dim=256, num_key_value_heads=4, num_hidden_layers=4))
+@pytest.fixture
+def wide(tiny):
+    """A token takes 32 KiB here, so the bytes in which prefixes may always stay hold only 256 tokens."""
+    return tiny(max_position_embeddings=8192, head_dim=256, num_key_value_heads=4, num_hidden_layers=4)
+
+
+def test_by_default_short_requests_touch_no_more_memory_than_a_batch_of_them_takes(load, wide):
+    engine = load(wide)
     engine.generate_batch([random_ids(90, seed) for seed in range(40)], greedy(6))
     stats, [pool] = engine.stats(), engine._runtime.cache.pools
     assert pool._used * 16 == 8 * 96 < stats["kv_cache_memory_bytes"] / 32768 / 10
+
+
+def test_one_long_request_does_not_let_short_ones_fill_a_batch_of_long_ones(load, wide):
+    engine = load(wide)
+    engine.generate(random_ids(800), greedy(1))
+    engine.generate_batch([random_ids(32, seed) for seed in range(1, 120)], greedy(1))
+    [pool] = engine._runtime.cache.pools
+    assert pool._used * 16 <= 800 + 7 * 32 + 512
+
+
+def test_by_default_a_system_prompt_outlasts_short_requests_in_a_model_of_real_width(load, wide):
+    engine, system = load(wide), random_ids(395)
+    engine.generate(system, greedy(8))
+    for seed in range(1, 11):
+        engine.generate(random_ids(60, seed), greedy(16))
+    assert cost(engine, system)[0] == 1
 
 
 @pytest.mark.parametrize(("family", "full_layers"), [("mistral", 0), ("gemma2", 1)])
@@ -154,6 +176,24 @@ def test_a_model_with_only_sliding_layers_runs_sequences_longer_than_its_pool(lo
     checkpoint = tiny("mistral", max_position_embeddings=2048, sliding_window=40)
     engine = load(checkpoint, kv_cache_memory_bytes=256 * TOKEN, prefill_chunk=64)
     assert engine.generate(random_ids(1500), seeded()) == load(checkpoint).generate(random_ids(1500), seeded())
+
+
+def test_a_draft_model_stops_drafting_where_its_own_pool_ends(load, tiny):
+    checkpoint, draft = tiny("mistral", max_position_embeddings=512), tiny(max_position_embeddings=512).folder
+    engine = load(checkpoint, draft=draft, kv_cache_memory_bytes=512 * TOKEN, prefill_chunk=64)
+    for prompt in (random_ids(400), random_ids(230)):
+        assert engine.generate(prompt, seeded(60)) == load(checkpoint).generate(prompt, seeded(60))
+    assert engine.stats()["drafted"]
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_a_reply_is_reused_from_pages_that_left_the_window(load, tiny, family):
+    checkpoint = tiny(family, max_position_embeddings=512)
+    engine, fresh = load(checkpoint), load(checkpoint, enable_prefix_caching=False)
+    reply = engine.generate(PROMPT, seeded(200))
+    for length in (50, 150):
+        prompt = [*PROMPT, *reply.token_ids[:length]]
+        assert cost(engine, prompt, seeded()) == (1, fresh.generate(prompt, seeded()))
 
 
 def test_the_newest_request_is_the_one_preempted(load):

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from lockstep.engine.scheduling.jobs import Call
-from tests.engine.support import PROMPT, Gate, greedy, random_ids
+from tests.engine.support import PROMPT, Gate, greedy, random_ids, seeded
 
 
 def lines_run(engine, work):
@@ -66,6 +66,20 @@ def test_a_request_that_needs_the_whole_pool_is_not_starved_by_small_ones(load):
         return finishing_order(engine, [lambda own=own: engine.submit(own, greedy(8))[0] for own in prompts]).index(3)
 
     assert place_among(40) == place_among(200)
+
+
+def test_the_oldest_prompt_takes_its_room_back_from_later_requests_that_are_decoding(load, tiny):
+    checkpoint, prompts = tiny(max_position_embeddings=2048), [random_ids(60, seed) for seed in range(1, 4)]
+    engine, futures = load(checkpoint, kv_cache_memory_bytes=2048 * 512, max_batch=2), []
+
+    def submit(prompt, params):
+        futures.extend(engine.submit(prompt, params))
+        return futures[-1]
+
+    others = [lambda own=own: submit(own, seeded(100)) for own in prompts]
+    assert finishing_order(engine, [lambda: submit(random_ids(2000), greedy(1)), *others])[0] == 0
+    assert engine.stats()["preempted"]
+    assert [own.result() for own in futures[1:]] == [load(checkpoint).generate(own, seeded(100)) for own in prompts]
 
 
 @pytest.mark.parametrize("pool", [None, 2048 * 512])

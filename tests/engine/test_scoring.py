@@ -31,6 +31,7 @@ def test_each_choice_scores_as_it_does_alone(load, options):
 def test_text_choices_that_split_the_context_differently(engine):
     choices = ["uter", " is", "", "uter is cold"]
     scores = engine.choose("the comp", choices)
+    assert scores == engine.choose("the comp", choices, task_mask=None, unidirectional=None)
     assert scores == [engine.score("the comp", choice) for choice in choices]
     assert [engine.decode(score.token_ids) for score in scores] == [" computer", " is", "", " computer is cold"]
 

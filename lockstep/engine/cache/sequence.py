@@ -39,7 +39,7 @@ class Sequence:
         self._settled = len(self.tokens)  # It is not expected to be cut shorter than this.
         self._pages: list[list[int]] = [[] for _ in cache.pages]
         self._entered = 0  # So many of those are in its page table.
-        self._half_listed: int | None = None  # The number of a page that it put in the index before it was full.
+        self._published = 0  # So many of its full pages have been put in the prefix index.
         self._snapshots: dict[int, int] = {}  # For some lengths, the recurrent state after that many tokens.
         self._next_snapshot: int | None = None
         self._wanted_snapshots: set[int] = set()
@@ -64,9 +64,9 @@ class Sequence:
     def fork(self) -> Self:
         """An equal sequence that shares this one's state. A shared last page is copied when they part in it."""
         child = type(self)(self.cache, self.owner, self.tokens, self.layout)
-        child.key, child._half_listed = self.key, self._half_listed
         pages = [own[: divide_up(self.computed, PAGE)] for own in self._pages]
         child._adopt(self.computed, pages, self._snapshots.get(self.computed))
+        child.key, child._published = self.key, self._published
         return child
 
     def release(self, keep: bool = True) -> None:
@@ -102,7 +102,6 @@ class Sequence:
         cache, start, stop = self.cache, self.computed, self.computed + count
         if cache.plain_pool and stop == len(self.tokens) and self._extend_last_page(cache.plain_pool, count):
             return True
-        cache.expect(len(self.tokens))
         for (kind, pool), pages in zip(cache.pages.items(), self._pages, strict=True):
             if kind.window:
                 self._give_back(pool, pages, kind.first_page(min(start, self._settled)))
@@ -113,7 +112,7 @@ class Sequence:
             return False
         for (kind, pool), pages in zip(cache.pages.items(), self._pages, strict=True):
             while len(pages) * PAGE < stop:
-                pages.append(pool.take())
+                pages.append(cache.take_page(pool, len(pages)))
             if self._must_copy(pool, pages):
                 self._own_last_page(kind, pool, pages)
             for number in range(start // PAGE, divide_up(stop, PAGE)):
@@ -142,7 +141,7 @@ class Sequence:
             if not all(pool.available for pool in self.cache.pages.values()):
                 return None
             for pool, pages in zip(self.cache.pages.values(), self._pages, strict=True):
-                pages.append(pool.take())
+                pages.append(self.cache.take_page(pool, len(pages)))
         if not snapshots:
             return NONE, NONE
         self._next_snapshot = snapshots.take()
@@ -162,7 +161,6 @@ class Sequence:
         self.computed += count
         if publish:
             self._publish()
-            self._half_listed = self.computed // PAGE if self.computed % PAGE else None
         if len(self._snapshots) > 1:  # It needs the last snapshot that is certain to stay, and those after it.
             floor = max((length for length in self._snapshots if length <= self._settled), default=0)
             self._drop_snapshots([length for length in self._snapshots if length < floor])
@@ -189,6 +187,7 @@ class Sequence:
         if self.key is not None and self.computed:
             snapshots = {length: own for length, own in self._snapshots.items() if length <= self.computed}
             self.cache.index.add(self.key, self.tokens[: self.computed], self._pages, snapshots)
+            self._published = self.computed // PAGE
 
     def _adopt(self, length: int, pages: list[list[int]], snapshot: int | None) -> None:
         for pool, own in zip(self.cache.pages.values(), pages, strict=True):
@@ -210,12 +209,12 @@ class Sequence:
         if self.cache.snapshots and self._next_snapshot is not None:
             self.cache.snapshots.drop(self._next_snapshot)
         self.computed, self._entered, self._next_snapshot = length, min(self._entered, kept), None
+        self._published = min(self._published, length // PAGE)
         self.cache.rewrites += 1
 
     def _give_back(self, pool: Pool, pages: list[int], first_needed: int) -> None:
-        if self._half_listed is not None and self._half_listed < first_needed:
-            self._half_listed = None
-            self._publish()  # Later this sequence could extend that node of the index, but no longer supply its page.
+        if self._published < first_needed:
+            self._publish()  # This is the last chance to list these pages. It happens once in a window's length.
         start = first_needed
         while start and pages[start - 1] != GONE:
             start -= 1
@@ -241,7 +240,7 @@ class Sequence:
         if not pool.available:  # Then only the index shares it, as `reserve` has checked.
             pool.unlist(pages[number])
             return
-        shared, pages[number] = pages[number], pool.take()
+        shared, pages[number] = pages[number], self.cache.take_page(pool, number)
         self.cache.copy_page(kind, shared, pages[number])
         pool.drop(shared)
         self._entered = min(self._entered, number)

@@ -38,6 +38,7 @@ class Needs(NamedTuple):
 
 class Plan(NamedTuple):
     sizes: list[CacheSize]  # There is one for each model.
+    capacities: list[int]  # The longest sequence that each model's cache holds. A draft model's may be the shorter.
     max_seq_len: int
     is_limited_by_memory: bool  # True if a larger cache would take longer sequences.
 
@@ -68,10 +69,7 @@ class Planner:
                 raise ValueError(f"kv_cache_memory_bytes is {asked_bytes}, but {least}")
             raise OutOfMemoryError(f"{least}, but only {usable} can be spared")
 
-        kinds = [state for state in self.models[0].states if isinstance(state, PagedState)]
-        holds_any_length = all(kind.window and pages >= self._reach(kind) for kind in kinds)
-        listable = free_bytes // 20 // (4 * self.max_batch * max(1, len(kinds)))  # The page tables need memory too.
-        length = min(limit, PAGE * max(1, listable if holds_any_length else min(listable, pages)))
+        length = min(limit, self._longest(self.models[0], pages, free_bytes))
         if (asked := asked_bytes or self._bytes(batch, budget)) > usable:
             warnings.warn(
                 f"A KV cache of {gigabytes(asked)} does not fit in the {gigabytes(free_bytes)} of free memory, so it "
@@ -80,7 +78,18 @@ class Planner:
             )
         elif max_seq_len and length < max_seq_len:
             warnings.warn(f"max_seq_len is {length}, since kv_cache_memory_bytes holds no more tokens", stacklevel=4)
-        return Plan([self._size(model, pages, budget, length) for model in self.models], length, length < limit)
+        sizes = [self._size(model, pages, budget, length) for model in self.models]
+        capacities = [
+            min(length, model.max_positions, self._longest(model, pages, free_bytes)) for model in self.models
+        ]
+        return Plan(sizes, capacities, length, length < limit)
+
+    def _longest(self, model: Needs, pages: int, free_bytes: int) -> int:
+        """The most tokens that one sequence can have in pools of this many pages."""
+        kinds = [state for state in model.states if isinstance(state, PagedState)]
+        holds_any_length = all(kind.window and pages >= self._reach(kind) for kind in kinds)
+        listable = free_bytes // 20 // (4 * self.max_batch * max(1, len(kinds)))  # The page tables need memory too.
+        return PAGE * max(1, listable if holds_any_length else min(listable, pages))
 
     def _most_pages(self, room: int, budget: int) -> int:
         if not any(isinstance(state, PagedState) for model in self.models for state in model.states):

@@ -1,25 +1,23 @@
 """One model's cache: its tensors, a pool for each kind of state, the page tables and the prefix index."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 
 import torch
 
 from lockstep.engine.cache.pool import Pool
 from lockstep.engine.cache.prefixes import PrefixIndex
-from lockstep.engine.cache.sizing import DEFAULT_SEQ_LEN
-from lockstep.kernels.ops.attention import PAGE
 from lockstep.models.state import CacheTensors, PagedState
-from lockstep.support.sizes import divide_up
 
-_ALWAYS_ALLOWED = 16 << 20  # A frugal cache may keep prefixes in this many bytes, however short its sequences are.
+_ALWAYS_ALLOWED = 8 << 20  # A frugal cache may keep prefixes in this many bytes, however short its sequences are.
+_SPARE_PAGES = 32  # So many of the longest sequence's pages count twice, which lets it outlast many short ones.
 
 
 class Cache:
     """One model's pools and prefix index. Only the compute thread changes it, through `Sequence`.
 
     Unless it `shares_prefixes`, only the sequences of one call find each other's. A `frugal` cache keeps finished
-    prefixes in no more memory than a full batch of the longest sequence so far would take.
+    prefixes in about the memory that the `max_batch` longest sequences so far would take together.
     """
 
     def __init__(self, tensors: CacheTensors, capacity: int, shares_prefixes: bool, frugal: bool) -> None:
@@ -40,7 +38,11 @@ class Cache:
         self._groups = {state: groups[state] for state in self.pages}
         self._tables: OrderedDict[Hashable, int] = OrderedDict()  # The one that was used longest ago comes first.
         self._free_tables = list(reversed(range(size.tables)))
-        self._longest = 0 if frugal else capacity
+        self._takers: Counter[tuple[Pool, int]] = Counter()  # How often a sequence has taken its page of each number.
+        self._earned: Counter[Pool] = Counter()
+        if frugal:
+            for pool in self.pages.values():
+                pool.allowance = _ALWAYS_ALLOWED // sum(pool.unit_bytes for pool in self.pages.values())
 
     @property
     def total_bytes(self) -> int:
@@ -63,13 +65,15 @@ class Cache:
         if family is not None and not self.shares_prefixes:
             self.index.clear(family)
 
-    def expect(self, length: int) -> None:
-        """Take note that a sequence has this many tokens."""
-        if length > self._longest:
-            self._longest, others = length, self.tensors.size.tables - 1
-            pages = divide_up(length, PAGE) + others * divide_up(min(length, DEFAULT_SEQ_LEN), PAGE)
-            for pool in self.pages.values():
-                pool.allowance = max(pages, _ALWAYS_ALLOWED // sum(pool.unit_bytes for pool in self.pages.values()))
+    def take_page(self, pool: Pool, number: int) -> int:
+        """Take a sequence's page `number`. The first `max_batch` takers of each number add to the pool's allowance."""
+        takers, most = self._takers[pool, number], self.tensors.size.tables
+        if takers < most:
+            added = min(2, most) if not takers and number < _SPARE_PAGES else 1
+            self._takers[pool, number] += added
+            self._earned[pool] += added
+            pool.allowance = max(pool.allowance, self._earned[pool])
+        return pool.take()
 
     def copy_page(self, kind: PagedState, source: int, target: int) -> None:
         keys, values, _ = self._groups[kind]

@@ -141,25 +141,27 @@ class Batcher:
                 return
 
     def _reserve(self, feed: Feed, count: int, batch: Batch, oldest: Owner | None) -> bool:
-        """Preempt other sequences as far as need be, unless `oldest` is None. Those in `batch` are safe."""
+        """Preempt other sequences as far as need be, unless `oldest` is None. They lose their place in `batch`."""
         sequence, owner = feed.sequence, feed.sequence.owner
         while not sequence.reserve(count):
             if oldest is None:
                 return False
             # Only the oldest job may give up sequences of its own, and only one at a time can gain from that.
             is_first = owner is oldest and not batch
-            safe = {sequence, *(other.sequence for other in batch)}
             victims = [
                 other
                 for holder in self._holders
                 if holder.arrival > owner.arrival or (is_first and holder is owner)
                 for other in holder.sequences
-                if other.cache is sequence.cache and other.holds_state and other not in safe
+                if other.cache is sequence.cache and other.holds_state and other is not sequence
             ]
             if not victims:
                 assert not is_first, "a sequence does not fit the empty cache"
                 return False
-            max(reversed(victims), key=_arrival).evict()
+            victim = max(reversed(victims), key=_arrival)
+            victim.evict()
+            for lost in [other for other in batch if other.sequence is victim]:
+                del batch[lost]
             self._counts["preempted"] += 1
         self._holders[owner] = None
         return True

@@ -8,15 +8,18 @@ Greedy decoding for ever would be:
         sequence.append(rows.tokens)
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 from lockstep.engine.cache.sequence import Owner, Sequence
 from lockstep.engine.runner.rows import Rows
 from lockstep.kernels.ops.sample import Sampling
+from lockstep.support.errors import EngineClosedError
 
 _Result = TypeVar("_Result")
 
@@ -44,6 +47,10 @@ class Feed:
 Steps = Generator[list[Feed], list[Rows], _Result]
 
 
+class _ClosedMidwayError(EngineClosedError, CancelledError):
+    """The engine closed before a job had a result. asyncio would take a plain `CancelledError` for its task's own."""
+
+
 class Job(ABC, Generic[_Result]):
     """Its `width` is the most feeds that it yields at once. The widths of running jobs add up to `max_batch` at most.
 
@@ -63,20 +70,23 @@ class Job(ABC, Generic[_Result]):
 
     def interrupted(self, reason: str, error: Exception | None) -> _Result:
         """The result of a job that was cancelled, timed out or failed, perhaps before it began."""
-        raise error or CancelledError(f"the request ended early: {reason}")
+        raise error or _ClosedMidwayError("the engine was closed before the request ended")
 
     def end(self, result: Callable[[], _Result]) -> None:
         """Let the caller go on, with what `result` returns or raises. Only the first call counts."""
         if self.ended:
             return
         self.ended = True
-        if self.future.set_running_or_notify_cancel():
-            try:
-                value = result()
-            except Exception as error:
-                self.future.set_exception(error)
-            else:
-                self.future.set_result(value)
+        if not self.future.set_running_or_notify_cancel():
+            return
+        try:
+            settle = partial(self.future.set_result, result())
+        except Exception as error:
+            settle = partial(self.future.set_exception, error)
+        try:
+            settle()
+        except BaseException:  # A future logs what its callbacks raise, but lets `sys.exit` through.
+            logging.getLogger(__name__).exception("a future's callback failed")
 
 
 class Call(Job[_Result]):

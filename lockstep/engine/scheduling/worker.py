@@ -59,9 +59,9 @@ class Worker:
             self._commands.put(partial(self._accept, jobs))
 
     def start(self, jobs: Sequence[Job[_Result]], engine: object) -> list[Future[_Result]]:
-        """Submit `jobs`. Cancelling a future ends its job, and each keeps `engine` from being dropped."""
+        """Submit `jobs`. Cancelling a future ends its job, and `engine` is kept until all are done."""
         for job in jobs:
-            job.future.add_done_callback(partial(self._cancel_with_future, weakref.ref(job), engine))
+            job.future.add_done_callback(partial(self._future_done, weakref.ref(job), [engine]))
         self.submit(jobs)
         return [job.future for job in jobs]
 
@@ -113,9 +113,10 @@ class Worker:
         for job in list(self._jobs):
             job.end(partial(job.interrupted, "error", _failed(cause)))
 
-    def _cancel_with_future(self, job: weakref.ref[Job[Any]], engine: object, future: Future[Any]) -> None:
+    def _future_done(self, job: weakref.ref[Job[Any]], kept: list[object], future: Future[Any]) -> None:
         if future.cancelled() and (alive := job()):
             self.cancel(alive)
+        kept.clear()  # A future never lets go of its callbacks.
 
     def _work(self) -> None:
         while self._serving:
