@@ -19,12 +19,15 @@ def folder(model: str) -> Path:
     """The checkpoint's folder, given a key of `MODELS`, a hub name or a folder."""
     if Path(model).is_dir():
         return Path(model).resolve()
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     name = MODELS.get(model, model)
     if isinstance(weights := try_to_load_from_cache(name, "model.safetensors"), str):
         return Path(weights).parent
-    return Path(snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model*.safetensors"]))
+    # This import brings torch, which must not count towards the start-up time and memory of a peer.
+    from lockstep.models.checkpoint.hub import fetch
+
+    return fetch(name)
 
 
 def converted(model: str, name: str) -> Path:

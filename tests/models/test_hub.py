@@ -25,17 +25,14 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(path)
         folder = self.server.folder
         files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
-        if path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/main"):
-            listing = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        revision, _, name = path.removeprefix(f"/{NAME}/resolve/").partition("/")
+        if path == f"/api/models/{NAME}":
+            listing = {"id": NAME, "sha": self.server.main, "siblings": [{"rfilename": name} for name in files]}
             self.reply(200, json.dumps(listing).encode())
-        elif path.startswith(f"/api/models/{NAME}/tree/"):
-            tree = [
-                {"type": "file", "path": name, "size": file.stat().st_size, "oid": digest(file.read_bytes())}
-                for name, file in files.items()
-            ]
-            self.reply(200, json.dumps(tree).encode())
-        elif (name := path.removeprefix(f"/{NAME}/resolve/{COMMIT}/")) in files:
-            self.reply(200, files[name].read_bytes())
+        elif name in files:
+            commit = self.server.main if revision == "main" else revision
+            self.server.main = self.server.next_main
+            self.reply(200, files[name].read_bytes(), {"X-Repo-Commit": commit})
         else:
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
 
@@ -43,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, body, headers=()):
         self.send_response(status)
-        standard = {"Content-Length": len(body), "ETag": f'"{digest(body)}"', "X-Repo-Commit": COMMIT}
+        standard = {"Content-Length": len(body), "ETag": f'"{digest(body)}"'}
         for key, value in (standard | dict(headers)).items():
             self.send_header(key, value)
         self.end_headers()
@@ -76,6 +73,7 @@ def forget_connections():
 def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests = []
+        server.main = server.next_main = COMMIT
         server.folder = shutil.copytree(tiny(max_shard_size="300KB").folder, tmp_path / "published")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         point_at(monkeypatch, server.server_port)
@@ -115,6 +113,13 @@ def test_only_the_needed_files_are_downloaded(hub, tiny):
     assert checkpoint.name == NAME
     assert filenames(checkpoint.folder) == needed
     assert torch.equal(checkpoint.read("lm_head.weight"), tiny(max_shard_size="300KB").model.lm_head.weight)
+
+
+def test_all_files_come_from_one_commit_when_the_branch_moves_during_the_download(hub):
+    hub.next_main = "b" * 40
+    folder = open_folder(NAME).folder
+    assert folder.name == COMMIT
+    assert filenames(folder) == filenames(hub.folder)
 
 
 def test_a_cached_model_makes_no_request(hub):

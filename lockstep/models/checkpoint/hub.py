@@ -1,7 +1,7 @@
 """Finding a model in the Hugging Face cache, or downloading just the files that Lockstep reads."""
 
-import glob
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from lockstep.models.checkpoint.weight_files import choose_weight_file, shard_names
@@ -11,7 +11,6 @@ from lockstep.support.files import read_json
 from lockstep.text.vocabularies import choose_vocabulary_files
 
 SETTINGS_FILES = (
-    "config.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -58,10 +57,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import HfApi, constants, errors, snapshot_download
-
-    def download(files: Iterable[str]) -> Path:
-        return Path(snapshot_download(name, allow_patterns=[glob.escape(file) for file in files]))
+    from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
     try:
         listing = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
@@ -69,12 +65,15 @@ def _download(name: str) -> Path:
         weight_file = choose_weight_file(files.__contains__)
         if weight_file is None or "config.json" not in files:
             raise CheckpointError(f"{name} lacks a config.json, or weights as safetensors or pytorch_model.bin")
-        index = [weight_file] if weight_file.endswith(".json") else []
+        folder = Path(hf_hub_download(name, "config.json")).parent
         # The weights come last, so that a snapshot which has them is whole, and a model that
         # would be refused is refused before gigabytes are spent on it.
-        folder = download([*SETTINGS_FILES, *choose_vocabulary_files(files.__contains__), *index])
         read_architecture(read_json(folder / "config.json"))
-        return download(shard_names(folder, weight_file))
+        index = [weight_file] if weight_file.endswith(".json") else []
+        small_files = [*SETTINGS_FILES, *choose_vocabulary_files(files.__contains__), *index]
+        _add_to_snapshot(name, folder, files.intersection(small_files))
+        _add_to_snapshot(name, folder, files.intersection(shard_names(folder, weight_file)))
+        return folder
     except CheckpointError:
         raise
     except errors.GatedRepoError:
@@ -86,3 +85,11 @@ def _download(name: str) -> Path:
     except Exception as error:  # The hub's HTTP library, and so its errors, change between versions.
         problem = f"is neither a folder nor a cached model, and downloading it failed: {first_line(error)}"
     raise CheckpointError(f"{name!r} {problem}")
+
+
+def _add_to_snapshot(name: str, folder: Path, files: Iterable[str]) -> None:
+    """Download files from the commit that the folder is named after, even if the branch has moved on since."""
+    from huggingface_hub import hf_hub_download
+
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        list(pool.map(lambda file: hf_hub_download(name, file, revision=folder.name), files))
