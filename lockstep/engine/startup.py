@@ -1,7 +1,7 @@
 """Loads an engine's parts and starts its thread."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
@@ -50,6 +50,8 @@ class Started:
 
 
 def start(options: LoadOptions) -> Started:
+    if options.compile == "replay":
+        options = _on_the_cpu_back_end(options)
     if not options.tensor_parallel:
         return _start(options, resolve_device(options.device, options.backend))
     device = resolve_device(own_device(options.device, options.backend), options.backend)
@@ -60,6 +62,13 @@ def start(options: LoadOptions) -> Started:
     except BaseException as error:
         ranks.leave(repr(error))
         raise
+
+
+def _on_the_cpu_back_end(options: LoadOptions) -> LoadOptions:
+    """Only the C++ kernels can be replayed. So asking for that leaves "auto" no other back end to choose."""
+    if options.backend not in ("auto", "cpu") or str(options.device).startswith("cuda"):
+        raise ValueError('compile="replay" needs the cpu back end: on others, use "auto" or a torch.compile mode')
+    return replace(options, backend="cpu")
 
 
 def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = None, neighbours: int = 1) -> Started:

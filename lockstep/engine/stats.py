@@ -3,6 +3,7 @@
 from typing import Any
 
 from lockstep.engine.startup import Started
+from lockstep.kernels.cpu.loading import loaded_isa
 from lockstep.kernels.formats.matrix import Matrix
 
 _COUNTS = ("prefill_tokens", "reused_tokens", "drafted", "accepted", "preempted")
@@ -16,6 +17,7 @@ def collect_stats(started: Started) -> dict[str, Any]:
         "model": started.name,
         "compile": started.steps[0].mode,
         "backend": runtime.backend,
+        "isa": loaded_isa() if runtime.backend == "cpu" else None,
         "device": str(model.device),
         "weights": model.storage.weights,
         "weight_bytes": size,

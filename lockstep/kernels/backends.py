@@ -8,7 +8,7 @@ from typing import get_args
 
 import torch
 
-from lockstep.kernels.cpu.build import load_kernels
+from lockstep.kernels.cpu.loading import load_kernels
 from lockstep.kernels.library import Backend
 from lockstep.support.checks import check_choice
 from lockstep.support.cores import set_torch_threads

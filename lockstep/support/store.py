@@ -16,8 +16,6 @@ import torch
 
 from lockstep.support.errors import BuildError
 
-_KEPT = "compiled"
-
 
 class Artifact:
     """One built file. Its name holds a checksum of its bytes, so that a damaged file is never loaded."""
@@ -72,7 +70,7 @@ def cache_folder(requested: str | os.PathLike[str] | None = None) -> Path:
     """A folder that only this user can write to: the cache if possible, otherwise a temporary one."""
     home_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = Path(requested or os.environ.get("LOCKSTEP_CACHE_DIR") or Path(home_cache, "lockstep"))
-    folder = root.expanduser().absolute() / _KEPT
+    folder = root.expanduser().absolute() / "compiled"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
@@ -85,11 +83,6 @@ def cache_folder(requested: str | os.PathLike[str] | None = None) -> Path:
         warnings.warn(f"Cannot keep compiled code in {folder} ({error}); using a temporary folder", stacklevel=1)
         return _temporary_folder()
     return folder
-
-
-def is_temporary(folder: Path) -> bool:
-    """Whether this result of `cache_folder` is deleted when the process ends."""
-    return folder.name != _KEPT
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep.kernels.cpu.build import is_loaded
+from lockstep.kernels.cpu.loading import loaded_isa
 from lockstep.kernels.library import Backend
 from lockstep.kernels.ops.sample import sample as fused_sample
 from lockstep.models.state import overflow_advice
@@ -27,7 +27,7 @@ def sample(logits: Tensor, *, temperature: float = 1.0, top_k: int | None = None
 
     Logits that tie with the k-th largest stay. Without `q`, the noise comes from PyTorch's global generator.
     """
-    return _sample(logits, temperature, top_k, q, "cpu" if logits.is_cpu and is_loaded() else "reference")
+    return _sample(logits, temperature, top_k, q, "cpu" if logits.is_cpu and loaded_isa() else "reference")
 
 
 def generate_next_token(

@@ -6,7 +6,7 @@ from typing import Any
 
 from lockstep.apps.bench.internals import COMPILE_MODES, WEIGHTS, check_choice
 
-MODES = tuple(mode for mode in COMPILE_MODES if mode != "auto")  # "auto" may change its mode while it is timed.
+MODES = tuple(mode for mode in COMPILE_MODES if mode != "auto")  # "auto" is only a name for one of these.
 
 
 @dataclass(frozen=True, kw_only=True)

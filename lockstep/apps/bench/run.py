@@ -53,7 +53,8 @@ def run(plan: Plan, announce: Callable[[str], object]) -> dict[str, Any]:
 
 
 def _decode(plan: Plan, weights: str, mode: str, announce: Callable[[str], object]) -> list[dict[str, Any]]:
-    compiles, cold = mode != "eager", plan.cold and mode != "eager"
+    compiles = mode not in ("eager", "replay")
+    cold = plan.cold and compiles
     with TemporaryDirectory(prefix="lockstep-bench-") if cold else nullcontext() as caches:
         if compiles:  # Even if it is not reported, so that the next process finds the caches full.
             announce(f"compiling {weights}, {mode}")

@@ -21,7 +21,9 @@ class LoadOptions:
     model: str | os.PathLike[str]
     _: KW_ONLY
     weights: str = setting("exact", one_of(WEIGHTS), "exact (as in the checkpoint), fp32, bf16, fp16, int8 or int4.")
-    compile: str = setting("auto", one_of(COMPILE_MODES), "auto, eager, default, reduce-overhead, max-autotune or aot.")
+    compile: str = setting(
+        "auto", one_of(COMPILE_MODES), "auto, eager, replay, default, reduce-overhead, max-autotune or aot."
+    )
     backend: str = setting("auto", None, "auto, reference, cpu or triton.")
     device: str | torch.device = setting("auto", None, "auto, cpu, cuda or cuda:N.")
     max_batch: int = setting(8, partial(_count, most=4096), "How many sequences step together.")

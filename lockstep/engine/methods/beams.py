@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lockstep.engine.methods.strategies import Candidate, StrategyStep
+from lockstep.engine.tokens.sampler import largest
+from lockstep.support import exact
 from lockstep.support.checks import integer, number
 
 
@@ -27,12 +29,12 @@ class BeamSearch:
         scores = step.process(step.logprobs)
         totals = (scores + scores.new_tensor([[beam.score] for beam in step.running])).flatten()
         # Enough that `beams` go on even if every beam's best tokens are stop tokens.
-        best = totals.topk(min(len(totals), max(2, 1 + len(step.stop_token_ids)) * self.beams))
-        divisor = (len(step.running[0].token_ids) + 1) ** self.length_penalty
+        best = largest(totals, min(len(totals), max(2, 1 + len(step.stop_token_ids)) * self.beams))
+        divisor = exact.power(len(step.running[0].token_ids) + 1, self.length_penalty)
 
         running: list[Candidate] = []
         finished = list(step.finished)
-        for rank, (total, index) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):
+        for rank, (total, index) in enumerate(zip(totals[best].tolist(), best.tolist(), strict=True)):
             if len(running) == self.beams or not math.isfinite(total):
                 break
             row, token = divmod(index, scores.shape[1])

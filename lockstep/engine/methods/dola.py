@@ -1,6 +1,5 @@
 """DoLa: decoding by contrasting the last layer with an earlier one (Chuang et al. 2024)."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,10 +11,13 @@ from lockstep.engine.runner.rows import Rows
 from lockstep.engine.scheduling.jobs import Steps
 from lockstep.engine.tokens import processors
 from lockstep.engine.tokens.sampler import TokenSampler
+from lockstep.kernels.ops.divergence import divergences
+from lockstep.kernels.ops.sample import log_softmax
 from lockstep.models.config import DecoderConfig
 from lockstep.models.decoder import Decoder
+from lockstep.support import exact
 
-_LOG_PLAUSIBLE = math.log(0.1)  # Tokens less likely than this share of the best one are cut.
+_LOG_PLAUSIBLE = exact.log(0.1)  # Tokens less likely than this share of the best one are cut.
 
 
 def candidate_layers(choice: str | Sequence[int], config: DecoderConfig) -> list[int]:
@@ -40,15 +42,9 @@ def final_and_premature(model: Decoder, states: Tensor, layers: list[int]) -> tu
         logits = torch.cat([model.logits_of(states[-1:]), model.logits_of(states[layers], capped=False)])
     else:
         logits = model.logits_of(states[[-1, *layers]])
-    logprobs = logits.log_softmax(dim=1)
-    final, candidates = logprobs[:1], logprobs[1:]
-    if len(layers) == 1:
-        return logits[:1], candidates
-    probabilities = logits.softmax(dim=1)
-    mean = probabilities[1:].add_(probabilities[0]).mul_(0.5).clamp_(min=1e-37)
-    # KL(M || P) + KL(M || Q): the reverse of the textbook Jensen-Shannon divergence, as transformers had it.
-    divergences = mean.log().mul_(2).sub_(final).sub_(candidates).mul_(mean).sum(dim=1)
-    return logits[:1], candidates[divergences.argmax(), None]
+    logprobs = log_softmax(logits, model.storage.backend)
+    furthest = divergences(logprobs, backend=model.storage.backend).argmax() if len(layers) > 1 else 0
+    return logits[:1], logprobs[1 + furthest, None]
 
 
 def decode_with_dola(generation: Generation, layers: list[int]) -> Steps[None]:
@@ -65,7 +61,7 @@ def decode_with_dola(generation: Generation, layers: list[int]) -> Steps[None]:
 
 def _contrast(sampler: TokenSampler, premature: Tensor, tokens: list[int], logits: Tensor) -> Tensor:
     # Masks come before the cut, or they could remove every token that it leaves.
-    final = processors.apply(sampler.masks, tokens, logits.log_softmax(dim=1))
+    final = processors.apply(sampler.masks, tokens, log_softmax(logits, sampler.runtime.backend))
     scores = (final - premature).masked_fill(final < final.max() + _LOG_PLAUSIBLE, -torch.inf)
     return processors.apply(sampler.adjustments, tokens, scores)
 
@@ -73,4 +69,4 @@ def _contrast(sampler: TokenSampler, premature: Tensor, tokens: list[int], logit
 def contrasted_logits(model: Decoder, states: Tensor, layers: list[int]) -> Tensor:
     """The scores `[tokens, vocab]` of `states` `[tokens, layers + 1, dim]`. Scoring leaves out the cut."""
     pairs = (final_and_premature(model, token_states, layers) for token_states in states)
-    return torch.cat([logits.log_softmax(dim=1) - premature for logits, premature in pairs])
+    return torch.cat([log_softmax(logits, model.storage.backend) - premature for logits, premature in pairs])

@@ -10,6 +10,7 @@ from lockstep.engine.api.results import Perplexity
 from lockstep.engine.methods.scoring import Pair, Scorer
 from lockstep.engine.runtime import Runtime
 from lockstep.engine.scheduling.jobs import Job, Steps
+from lockstep.support import exact
 from lockstep.support.checks import integer, items, token_ids
 
 
@@ -65,4 +66,4 @@ class Measuring(Job[Perplexity]):
             if self._progress:
                 self._progress(end, len(tokens))
         nll = -total / count
-        return Perplexity(perplexity=math.exp(nll) if nll < 709 else math.inf, nll=nll, tokens=count)
+        return Perplexity(perplexity=exact.exp(nll), nll=nll, tokens=count)

@@ -3,83 +3,69 @@
 import time
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
 from lockstep.engine.runner.cuda_graphs import CudaRecorder, GraphRunner
-from lockstep.engine.runner.package import PackagedStep, Recipe
+from lockstep.engine.runner.package import PackagedStep, Recipe, load_package_runner
 from lockstep.engine.runner.passes import Pass, Run, Runner
+from lockstep.engine.runner.replay import ReplayedStep
 from lockstep.engine.runner.rows import Rows
 from lockstep.engine.runner.step import Step
-from lockstep.kernels.cpu.build import find_compiler, load_kernels
+from lockstep.kernels.cpu.build import find_compiler
 from lockstep.support.memory import release_buffers
 from lockstep.support.progress import activity
 from lockstep.support.store import cache_folder
 
-COMPILE_MODES = ("auto", "eager", "default", "reduce-overhead", "max-autotune", "aot")
+COMPILE_MODES = ("auto", "eager", "replay", "default", "reduce-overhead", "max-autotune", "aot")
 
 
 class CompiledStep:
     """Runs passes in one compile mode. It is ready when made, and from then on nothing compiles in a pass."""
 
     def __init__(self, step: Step, mode: str, cache_dir: Path | None) -> None:
-        self._step, self._cache_dir, self._device = step, cache_dir, step.model.device
+        self._step, self._device = step, step.model.device
         self._run: Run = Runner(step, self._device)
-        self._build: Future[Path] | None = None
-        self._build_started = 0.0
         self.mode, self.compilations, self.seconds = "eager", 0, 0.0
-        if mode == "auto":
-            self._choose()
+        if mode == "replay" or (mode == "auto" and step.backend == "cpu"):
+            self._record()
+        elif mode == "auto":
+            if step.backend == "triton" and self._device.type == "cuda":
+                self._trace_or_warn("reduce-overhead")
         elif mode == "aot":
-            self._open(self._recipe().artifact().find() or self._build_now())
+            self._open_package(cache_folder(cache_dir))
         elif mode != "eager":
             self._trace(mode)
 
     def __call__(self, work: Pass) -> Rows:
-        if self._build is not None and self._build.done():
-            self._switch(self._build)
         return self._run(work)
 
     def close(self) -> None:
         """Free the weights and the cache. No pass may be running."""
-        if self._build is not None:
-            self._build.cancel()
-        del self._run  # It holds the CUDA graphs and their memory, or the open package.
+        del self._run  # It holds the CUDA graphs and their memory, or the open program or package.
         release_buffers(self._step)
 
-    def _choose(self) -> None:
-        if self._step.backend == "triton" and self._device.type == "cuda":
-            with _or_stay_eager():
-                self._trace("reduce-overhead")
-        elif self._step.backend == "cpu":
-            recipe = self._recipe()
-            if path := recipe.artifact().find():
-                with _or_stay_eager():
-                    self._open(path)
-            else:  # Eager steps run the same kernels and give the same bits, so they can serve meanwhile.
-                self._build, self._build_started = recipe.build_in_background(), time.perf_counter()
+    def _record(self) -> None:
+        with self._timed():
+            self._run, self.mode = Runner(ReplayedStep(self._step), self._device), "replay"
 
-    def _switch(self, build: Future[Path]) -> None:
-        self._build = None
-        with _or_stay_eager():
-            self._open(build.result())
-            self.compilations, self.seconds = 1, time.perf_counter() - self._build_started
-
-    def _recipe(self) -> Recipe:
-        model, folder = self._step.model, cache_folder(self._cache_dir)
-        return Recipe(model.config, model.storage, self._step.cache.dtype, self._device, folder, model.shard)
-
-    def _build_now(self) -> Path:
-        find_compiler()
-        with self._timed(), activity("Compiling the step with AOTInductor (once for this architecture)"):
-            self._count()
-            return self._recipe().build()
-
-    def _open(self, path: Path) -> None:
-        load_kernels(self._cache_dir, activity)  # The package loader is part of that library.
+    def _open_package(self, folder: Path) -> None:
+        model = self._step.model
+        recipe = Recipe(model.config, model.storage, self._step.cache.dtype, self._device, folder, model.shard)
+        if not (path := recipe.artifact().find()):
+            find_compiler()
+            with self._timed(), activity("Compiling the step with AOTInductor (once for this architecture)"):
+                self._count()
+                path = recipe.build()
+        load_package_runner(folder)
         with self._timed():
             self._run, self.mode = Runner(PackagedStep(path, self._step), self._device), "aot"
+
+    def _trace_or_warn(self, mode: str) -> None:
+        try:
+            self._trace(mode)
+        except Exception as error:  # The compilers' errors share no narrower class.
+            warnings.warn(f"Staying in eager mode, because {error}", stacklevel=1)
 
     def _trace(self, mode: str) -> None:
         from lockstep.engine.runner.traced import EXAMPLE_SIZE, compile_step
@@ -103,11 +89,3 @@ class CompiledStep:
         started = time.perf_counter()
         yield
         self.seconds += time.perf_counter() - started
-
-
-@contextmanager
-def _or_stay_eager() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The compilers' errors share no narrower class.
-        warnings.warn(f"Staying in eager mode, because {error}", stacklevel=1)

@@ -1,35 +1,36 @@
 """The step as an AOTInductor package, kept on disk. It holds no weights, so fine-tunes share it."""
 
-import atexit
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from threading import Lock, Thread
+from threading import Lock
 
 import torch
 from torch import Tensor
 
 import lockstep
 from lockstep.engine.runner.step import PLAIN_OUTPUTS, Step
+from lockstep.kernels.cpu.build import SOURCES, build, compiler_name
+from lockstep.kernels.cpu.loading import extra_flags, open_library
 from lockstep.models.config import DecoderConfig
 from lockstep.models.inputs import StepInputs
 from lockstep.models.layers.builder import Storage
 from lockstep.models.sharding.shard import WHOLE, Shard
 from lockstep.support.errors import BuildError
-from lockstep.support.store import Artifact, fingerprint, is_temporary
+from lockstep.support.progress import activity
+from lockstep.support.store import Artifact, fingerprint
 
 _ROOT = Path(lockstep.__file__).parent
 _TRACED_SOURCES = ("support/sizes.py", "kernels/**/*.py", "models/**/*.py", "engine/runner/**/*.py")
-_one_background_build = Lock()
+_RUNNER = Path(__file__).with_suffix(".cpp")
+_RUNNER_HEADERS = (SOURCES / "registry.h", SOURCES / "tensor.h")
+_loading_runner = Lock()
 
 
 def traced_sources() -> list[Path]:
@@ -60,26 +61,15 @@ class Recipe:
         )
         return Artifact(self.folder, f"step-{key}", ".pt2")
 
-    def build(self, *, background: bool = False) -> Path:
-        """Build in a subprocess, since exporting changes state that other threads can see.
-
-        A `background` build has a low priority, and outlives this process unless its folder does not.
-        """
+    def build(self) -> Path:
+        """Build in a subprocess, since exporting changes state that other threads can see."""
         # The child must find this copy of the package, however it was put on the path.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(_ROOT.parent), *filter(None, sys.path)])}
         command = [sys.executable, "-P", "-m", "lockstep.engine.runner.export"]
         artifact = self.artifact()  # Named once, in case the sources are upgraded during the build.
+        request = pickle.dumps((self, artifact))
         with tempfile.TemporaryFile() as log:
-            with subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment,
-                process_group=0 if background else None,
-            ) as child:  # fmt: skip
-                if background:
-                    with suppress(OSError):
-                        os.setpriority(os.PRIO_PROCESS, child.pid, 19)
-                    if is_temporary(self.folder):
-                        atexit.register(_kill_with_its_compilers, child)
-                child.communicate(pickle.dumps((self, artifact)))
+            child = subprocess.run(command, input=request, stdout=log, stderr=log, env=environment)
             if path := artifact.find():
                 return path
             log.seek(0)
@@ -90,20 +80,22 @@ class Recipe:
         error.add_note("\n".join(lines[-40:]))
         raise error
 
-    def build_in_background(self) -> Future[Path]:
-        """Queue a build. A process runs one at a time. Cancelling the future drops a build that has not begun."""
-        built: Future[Path] = Future()
 
-        def build() -> None:
-            with _one_background_build:
-                if built.set_running_or_notify_cancel():
-                    try:
-                        built.set_result(self.artifact().find() or self.build(background=True))
-                    except Exception as error:
-                        built.set_exception(error)
+def load_package_runner(folder: Path) -> None:
+    """Build package.cpp into `folder` unless it is there, and make its operators callable."""
+    flags, torch_folder = extra_flags(), Path(torch.__file__).parent
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"
+    compiling = ["-O1", f"-I{torch_folder / 'include'}", abi, *flags]  # It is mostly PyTorch's headers.
+    linking = ["-shared", f"-L{torch_folder / 'lib'}", "-ltorch_cpu", "-lc10"]
 
-        Thread(target=build, name="lockstep-build", daemon=True).start()
-        return built
+    def build_runner(target: Path) -> None:
+        with activity("Building the runner of compiled steps (once)"):
+            build("the runner of compiled steps", [_RUNNER], target, compiling, linking)
+
+    with _loading_runner:
+        if not hasattr(torch.ops.lockstep, "open_package"):
+            key = fingerprint([_RUNNER, *_RUNNER_HEADERS], compiler_name(), flags)
+            open_library(Artifact(folder, f"runner-{key}", ".so").find_or_build(build_runner))
 
 
 class PackagedStep:
@@ -116,12 +108,6 @@ class PackagedStep:
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         return self._run(self._number, inputs, sys.maxsize if StepInputs(*inputs).state_rows.numel() else PLAIN_OUTPUTS)
-
-
-def _kill_with_its_compilers(child: subprocess.Popen[bytes]) -> None:
-    if child.poll() is None:
-        with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
 
 
 def _close(number: int, owner: int) -> None:

@@ -39,10 +39,23 @@ def safe_temperature(temperature: float) -> float:
     return temperature and min(max(temperature, 1e-30), 1e30)
 
 
+def largest(scores: Tensor, count: int) -> Tensor:
+    """The indices of a vector's `count` largest scores, in order. Of equal scores the first comes first.
+
+    `topk` alone leaves ties to the sorting routine that PyTorch was built with.
+    """
+    values, indices = scores.topk(min(count + 1, len(scores)))
+    if (values[1:] == values[:-1]).any():
+        least = values[count - 1]
+        contenders = torch.cat([(~(scores <= least)).nonzero(), (scores == least).nonzero()[:count]])[:, 0]
+        indices = contenders[scores[contenders].sort(descending=True, stable=True).indices]
+    return indices[:count]
+
+
 def top_logprobs(logits: Tensor, summary: Tensor, count: int, temperature: float, mode: str) -> list[TopLogprobs]:
-    best = logits.topk(count, dim=1)
-    values = log_probabilities(best.values, summary, temperature, mode)
-    return [list(zip(*row, strict=True)) for row in zip(best.indices.tolist(), values.tolist(), strict=True)]
+    best = torch.stack([largest(row, count) for row in logits])
+    values = log_probabilities(logits.gather(1, best), summary, temperature, mode)
+    return [list(zip(*row, strict=True)) for row in zip(best.tolist(), values.tolist(), strict=True)]
 
 
 class TokenSampler:

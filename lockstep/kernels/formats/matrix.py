@@ -84,7 +84,7 @@ class PanelMatrix(Matrix):
     def pack(self, packed: bool = True) -> None:
         if self.codebooks is not None and not self.data.is_meta:
             op = torch.ops.lockstep.cpu_pack.default
-            self.spare_bytes = op(self.data, self.codebooks, self.rows, self.columns, packed)
+            self.spare_bytes = int(op(self.data, self.codebooks, self.rows, self.columns, packed))
 
     def _empty(self, width: int, dtype: torch.dtype, is_scales: bool = False) -> Tensor:
         panel = _PANEL if self.format in BITS else _STRIP
@@ -135,6 +135,6 @@ def new_matrix(rows: int, columns: int, format: str, backend: Backend) -> Matrix
     return PanelMatrix(rows, columns, format) if backend == "cpu" else Matrix(rows, columns, format, backend)
 
 
-@declare("cpu_pack(Tensor(a!) data, Tensor(b!) codebooks, int rows, int columns, bool packed) -> int")
-def _pack_shape(data: Tensor, codebooks: Tensor, *_: object) -> int:
-    return 0
+@declare("cpu_pack(Tensor(a!) data, Tensor(b!) codebooks, int rows, int columns, bool packed) -> Tensor")
+def _pack_shape(data: Tensor, codebooks: Tensor, *_: object) -> Tensor:
+    return data.new_empty((), dtype=torch.int64)

@@ -1,4 +1,7 @@
-"""Chooses the codes and scales of int8 and int4 weights. `kernels.quantized` describes the formats."""
+"""Chooses the codes and scales of int8 and int4 weights. `formats.quantized` describes the formats.
+
+Every operation here rounds once, and `_total` fixes the order of each sum. So all machines choose the same codes.
+"""
 
 import torch
 from torch import Tensor
@@ -25,21 +28,29 @@ def quantize(values: Tensor, format: str, name: str) -> Quantized:
     return Quantized(codes.reshape(len(values), -1), scales.reshape(len(values), -1))
 
 
-def _search(groups: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    offset = 2 ** (BITS[format] - 1)
+def _search(rows: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    """The codes `[groups, 32]` and scales `[groups]` of `rows` `[groups, 32]`."""
+    offset, groups = 2 ** (BITS[format] - 1), rows.T.contiguous()  # With a group to a column, every pass is long.
 
     def levels_for(scales: Tensor) -> Tensor:
         return (groups / scales).nan_to_num_(0).round_().clamp_(-offset, offset - 1)
 
-    least, most = groups.aminmax(dim=1, keepdim=True)
+    least, most = groups.amin(dim=0), groups.amax(dim=0)
     extreme = torch.where(most > -least, most, least)
     best_scales, best_errors = torch.full_like(extreme, torch.nan), torch.full_like(extreme, torch.inf)
     for level in _EXTREME_LEVELS[format]:
         levels = levels_for(extreme / -level)
         # The least-squares scale for these levels, as float16 will hold it.
-        fit = (groups * levels).sum(1, keepdim=True) / (levels * levels).sum(1, keepdim=True).clamp_(min=1)
-        scales = fit.half().float()
-        errors = levels.mul_(scales).sub_(groups).square_().sum(1, keepdim=True)
+        scales = (_total(groups * levels) / _total(levels * levels).clamp_(min=1)).half().float()
+        errors = _total(levels.mul_(scales).sub_(groups).square_())
         best_scales = torch.where(errors < best_errors, scales, best_scales)
         best_errors = torch.minimum(errors, best_errors)
-    return levels_for(best_scales).add_(offset).to(torch.uint8), best_scales.half()
+    return levels_for(best_scales).add_(offset).to(torch.uint8).T, best_scales.half()
+
+
+def _total(terms: Tensor) -> Tensor:
+    """The sum of each column, by halves and in place. The order of `Tensor.sum` depends on the CPU's vectors."""
+    while len(terms) > 1:
+        terms, second = terms.chunk(2)
+        terms.add_(second)
+    return terms[0]

@@ -65,6 +65,8 @@ def sample(
     """
     if backend == "reference":
         return _reference(logits.float(), settings, counters, q, first_token)
+    if backend == "cpu" and logits.dtype in (torch.bfloat16, torch.float16):
+        logits = logits.float()
     op = getattr(torch.ops.lockstep, f"{backend}_sample").default
     return Draw(*op(logits, settings, counters, q, first_token))
 
@@ -83,6 +85,11 @@ def log_probabilities(logits: Tensor, summary: Tensor, temperature: float, mode:
         shifted = shifted / shifted.new_tensor([temperature])  # A Python number may become a reciprocal.
     logprobs = shifted - summary[:, MODES.index(mode), None]
     return logprobs.masked_fill(logits < summary[:, CUTOFF, None], -torch.inf) if mode == "processed" else logprobs
+
+
+def log_softmax(logits: Tensor, backend: Backend) -> Tensor:
+    """For float32 `logits` `[rows, vocab]`, with the sampler's bits. PyTorch's own depend on the CPU."""
+    return log_probabilities(logits, sample_rows(logits, [(Sampling(), 0)] * len(logits), backend).summary, 0, "raw")
 
 
 def _reference(logits: Tensor, settings: Tensor, counters: Tensor, q: Tensor | None, first_token: int) -> Draw:

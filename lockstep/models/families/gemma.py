@@ -7,6 +7,7 @@ from lockstep.models.config import Architecture, DecoderConfig
 from lockstep.models.families import llama
 from lockstep.models.families.names import list_tensors
 from lockstep.models.families.settings import Settings
+from lockstep.support.exact import power
 
 _GEMMA2 = llama.Defaults(
     vocab_size=256000,
@@ -66,9 +67,9 @@ def read_gemma3_multimodal(settings: Settings) -> Architecture:
 def _read_shape(settings: Settings, defaults: llama.Defaults, **options: Any) -> DecoderConfig:
     activation = ("hidden_activation", "gelu_pytorch_tanh")
     config = llama.read_shape(settings, defaults, window=settings.window(4096), activation=activation, **options)
-    scale = settings.number("query_pre_attn_scalar", 256) ** -0.5
+    scale = power(settings.number("query_pre_attn_scalar", 256), -0.5)
     config = llama.with_attention_bias(settings, config).with_attention(scale=scale)
-    return replace(config, post_norms=True, embedding_scale=config.dim**0.5)
+    return replace(config, post_norms=True, embedding_scale=power(config.dim, 0.5))
 
 
 def _gemma3_rope(settings: Settings, layer_type: str) -> dict[str, Any]:

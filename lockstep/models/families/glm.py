@@ -4,6 +4,7 @@ from lockstep.models.config import Architecture, AttentionConfig, BlockConfig, D
 from lockstep.models.families.names import list_tensors
 from lockstep.models.families.settings import Settings
 from lockstep.support.errors import CheckpointError
+from lockstep.support.exact import power
 
 _MODULES = {
     "word_embeddings": "embedding",
@@ -28,7 +29,7 @@ def read_glm(settings: Settings) -> Architecture:
     two_dimensional = settings.flag("block_position_encoding", True)
     # The config's attention_scale guards float16 against overflow and cancels out.
     attention = AttentionConfig(
-        heads=heads, kv_heads=heads, head_dim=head_dim, scale=head_dim**-0.5, qkv_bias=True, output_bias=True
+        heads=heads, kv_heads=heads, head_dim=head_dim, scale=power(head_dim, -0.5), qkv_bias=True, output_bias=True
     )
     layer = BlockConfig(attention, MlpConfig(hidden_dim=4 * dim, activation="gelu", gated=False, bias=True))
     config = DecoderConfig(

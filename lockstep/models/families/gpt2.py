@@ -5,6 +5,7 @@ from dataclasses import replace
 from lockstep.models.config import Architecture, AttentionConfig, BlockConfig, DecoderConfig, MlpConfig
 from lockstep.models.families.names import list_tensors
 from lockstep.models.families.settings import Settings
+from lockstep.support.exact import power
 
 _MODULES = {
     "wte": "embedding",
@@ -25,7 +26,7 @@ def read_gpt2(settings: Settings) -> Architecture:
     layers = settings.layers("num_hidden_layers", settings.layers("n_layer", 12))
     length = settings.size("max_position_embeddings", settings.size("n_positions", 1024))
     head_dim = settings.head_dim(dim, heads)
-    scale = head_dim**-0.5 if settings.flag("scale_attn_weights", True) else 1.0
+    scale = power(head_dim, -0.5) if settings.flag("scale_attn_weights", True) else 1.0
     by_depth = settings.flag("scale_attn_by_inverse_layer_idx", False)
     attention = AttentionConfig(
         heads=heads, kv_heads=heads, head_dim=head_dim, scale=scale, qkv_bias=True, output_bias=True

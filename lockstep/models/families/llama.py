@@ -8,6 +8,7 @@ from lockstep.models.config import Architecture, AttentionConfig, BlockConfig, D
 from lockstep.models.families.names import list_tensors
 from lockstep.models.families.rope import read_rope, rope_parameters
 from lockstep.models.families.settings import Settings
+from lockstep.support.exact import power
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -103,7 +104,7 @@ def read_heads(settings: Settings, defaults: Defaults, dim: int) -> AttentionCon
     if heads % kv_heads:
         settings.fail("num_key_value_heads", f"must divide the {heads} attention heads")
     head_dim = settings.size("head_dim", defaults.head_dim or dim // heads)
-    return AttentionConfig(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5)
+    return AttentionConfig(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=power(head_dim, -0.5))
 
 
 def with_attention_bias(settings: Settings, config: DecoderConfig) -> DecoderConfig:

@@ -1,7 +1,7 @@
 """Rotary frequencies from every spelling of a config's rope settings.
 
 They are computed in float32, as they were when the models were trained: at position 100,000 the last bit
-of a frequency is already a visible angle.
+of a frequency is already a visible angle. Tensors meet only + - * and /, which every CPU rounds alike.
 """
 
 import math
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lockstep.models.config import Rope
 from lockstep.models.families.settings import Settings, is_positive
+from lockstep.support.exact import log, power
 
 
 class ScaledRope(NamedTuple):
@@ -51,9 +52,11 @@ def read_rope(
 
     theta = options.number("rope_theta")
     exponents = torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels
+    rounded_theta = exponents.new_tensor(theta).item()
+    periods = exponents.new_tensor([power(rounded_theta, exponent) for exponent in exponents.tolist()])
     original = "original_max_position_embeddings"
     original_length = settings.size(original, options.size(original, length))
-    scaled = _KINDS[kind](options, _Unscaled(theta**exponents, theta, original_length, length))
+    scaled = _KINDS[kind](options, _Unscaled(periods, theta, original_length, length))
 
     options.accept("type", "finetuned")
     for key in options.unread():
@@ -101,10 +104,10 @@ def _yarn(options: Settings, base: _Unscaled) -> ScaledRope:
         options.fail("rope_theta", "must be above 1")
 
     def pair_that_turns(times: float) -> float:
-        return pairs * math.log(base.original_length / (2 * math.pi * times)) / math.log(base.theta)
+        return pairs * log(base.original_length / (2 * math.pi * times)) / log(base.theta)
 
     def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+        return 1 + 0.1 * weight * log(max(factor, 1))
 
     first, last = (
         pair_that_turns(options.number("beta_fast", 32)),
@@ -132,7 +135,7 @@ def _longrope(options: Settings, base: _Unscaled) -> ScaledRope:
     if not isinstance(factors, list) or len(factors) != len(base.periods) or not all(map(is_positive, factors)):
         options.fail("short_factor", f"must be {len(base.periods)} positive numbers")
     stretch = options.number("factor", base.length / base.original_length)
-    scale = math.sqrt(1 + math.log(max(stretch, 1), max(base.original_length, 2)))
+    scale = math.sqrt(1 + log(max(stretch, 1)) / log(max(base.original_length, 2)))
     frequencies = 1 / (base.periods.new_tensor(factors) * base.periods)
     return _scaled(frequencies, min(base.length, base.original_length), options.number("attention_factor", scale))
 

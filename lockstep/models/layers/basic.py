@@ -10,6 +10,7 @@ from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed
 from lockstep.kernels.ops.norm import Norm, normalize
 from lockstep.models.config import Rope
+from lockstep.models.sharding.embedding import own_rows, sum_embeddings
 from lockstep.models.sharding.ranks import sum_over_ranks
 
 
@@ -85,7 +86,7 @@ class Embedding(nn.Module):
     def forward(self, ids: Tensor, residual: Tensor | None = None) -> Tensor:
         if ids.ndim != 1:
             return self(ids.flatten(), residual).view(*ids.shape, self.embedding_dim)
-        return embed(self.matrix, ids.long(), self.scale, residual)
+        return embed(self.matrix, ids if ids.dtype == torch.int64 else ids.long(), self.scale, residual)
 
 
 class SummedEmbedding(Embedding):
@@ -96,10 +97,9 @@ class SummedEmbedding(Embedding):
         self.first_token = first_token
 
     def forward(self, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows = ids - self.first_token
-        held = rows.clamp(0, self.matrix.rows - 1)
-        x = sum_over_ranks(super().forward(held).masked_fill((held != rows)[..., None], 0))
-        return x if residual is None else residual + x
+        first, rows = self.first_token, self.matrix.rows
+        own = super().forward(own_rows(ids, first, rows))
+        return sum_embeddings(own, ids, first, rows, residual)
 
 
 class Rotary(nn.Module):

@@ -162,7 +162,7 @@ class Attender {
     const Place& place = op_.places[token];
     const int begin = std::clamp<int64_t>(first_visible(place) - base, 0, kSpan);
     const int end = std::clamp<int64_t>(place.end - base, 0, kSpan);
-    Floats peaks = splat(-kInfinity), sums{};
+    Floats peaks = splat(-kInfinity);
     for (int key = first; key < last; key += kLanes) {
       Floats score = load(scores + key) * op_.scale;
       if (op_.softcap) score = softcap(score, op_.softcap);
@@ -176,12 +176,12 @@ class Attender {
       peaks = max(score, peaks);
     }
     const float peak = max_lane(peaks), shift = peak == -kInfinity ? 0 : peak;
-    for (int key = first; key < last; key += kLanes) {
+    const float sum = sum_of(first, last, [&](int64_t key) {
       const Floats weight = exp(load(scores + key) - shift);
       store(scores + key, weight);
-      sums += weight;
-    }
-    return {peak, sum_lanes(sums)};
+      return weight;
+    });
+    return {peak, sum};
   }
 
   // The pages that a span reads, in order: `count` of keys, as many of values, and then the next span's first keys.

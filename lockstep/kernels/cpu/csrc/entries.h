@@ -9,19 +9,19 @@
 #include <numeric>
 
 #include "kernels.h"
+#include "reductions.h"
 #include "scratch.h"
 #include "team.h"
-#include "vector.h"
 
 namespace lockstep {
 
-constexpr int64_t kRun = 32 * kLanes, kSegment = 8192;
+constexpr int64_t kRun = 32 * kWidth, kSegment = 8192;
 
 struct Entries {
   const float* logits;
   const float* weights;  // exp((logit - peak) / T). If null, each counts as 1.
   int64_t count;
-  const float* maxima = nullptr;  // If not null, each run's largest logit in each lane.
+  const float* maxima = nullptr;  // If not null, each run's largest logit in each of 16 lanes.
   bool is_shared = false;         // Whether the team is free to help.
 
   Floats logits_at(int64_t i) const { return load_some(logits + i, count - i, -kInfinity); }
@@ -31,7 +31,7 @@ struct Entries {
   template <class Body>
   LOCKSTEP_INLINE void for_each_run(int64_t begin, int64_t end, float floor, const Body& body) const {
     for (int64_t start = begin; start < end; start += kRun)
-      if (!maxima || lanes_at_least(load(maxima + start / kRun * kLanes), splat(floor)))
+      if (!maxima || lanes_at_least(read<Wide>(maxima + start / kRun * kWidth).maxima(), splat(floor)))
         body(start, std::min(end, start + kRun));
   }
 
@@ -55,9 +55,7 @@ struct Entries {
       const Term own = term;
       double total = 0;
       entries.for_each_run(begin, end, floor, [&](int64_t start, int64_t stop) {
-        Floats sums{};
-        for (int64_t i = start; i < stop; i += kLanes) sums += own(entries, i);
-        total += sum_lanes(sums);
+        total += sum_of(start, stop, [&](int64_t i) { return own(entries, i); });
       });
       return total;
     };

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <cmath>
+#include <initializer_list>
 
 #include "kernels.h"
-#include "vector.h"
+#include "reductions.h"
 
 namespace lockstep {
 
@@ -22,13 +23,35 @@ LOCKSTEP_INLINE Floats exp(Floats x) {
   return x < -87.f ? Floats{} : series * Floats((Words(rounded) + 127) << 23);
 }
 
+// Within 3 ulp, for a positive, normal `x`. It is `log` of scalars.h in float32.
+LOCKSTEP_INLINE Floats log(Floats x) {
+  const Ints power = (Ints(x) - std::bit_cast<int32_t>(0.70710678f)) >> 23;
+  const Floats factor = Floats(Words(x) - (Words(power) << 23)), s = (factor - 1) / (factor + 1);
+  Floats series = splat(2.f / 9);
+  LOCKSTEP_UNROLL
+  for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = fma(series, s * s, splat(term));
+  return fma(to_floats(power), splat(0.693147181f), series * s);
+}
+
 LOCKSTEP_INLINE Floats softcap(Floats x, float cap) { return cap - 2 * cap / (exp(x * (2 / cap)) + 1); }
+
+// The standard normal distribution function, within 4e-7 of its value plus the rounding of x^2.
+// The tail beyond |x| is exp(-x^2 / 2) t p(t), where t = 3 / (3 + |x|) and p is a least-squares fit.
+LOCKSTEP_INLINE Floats normal_distribution(Floats x) {
+  const Floats t = 3 / (3 + abs(x));
+  Floats series = splat(-0.0227032583f);
+  LOCKSTEP_UNROLL
+  for (float term : {0.129554972f, -0.271695793f, 0.219964787f, -0.0544038489f, 0.120481767f, 0.112245992f,
+                     0.133602291f, 0.132953152f})
+    series = fma(series, t, splat(term));
+  const Floats tail = exp(x * x * -0.5f) * t * series;
+  return x < 0 ? tail : 1 - tail;
+}
 
 LOCKSTEP_INLINE Floats activate(Floats x, Activation activation) {
   switch (activation) {
     case Activation::kGelu:
-      for (int lane = 0; lane < kLanes; ++lane) x[lane] *= 0.5f * std::erfc(x[lane] * -0.70710678f);
-      return x;
+      return x * normal_distribution(x);
     case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
       return x / (1 + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f))));
     case Activation::kRelu:
@@ -41,18 +64,12 @@ LOCKSTEP_INLINE Floats activate(Floats x, Activation activation) {
 }
 
 inline void normalize_row(const float* x, int64_t size, const Norm& norm, float* out) {
-  float mean = 0;
-  if (norm.bias) {
-    Floats sums{};
-    for (int64_t i = 0; i < size; i += kLanes) sums += load_some(x + i, size - i);
-    mean = sum_lanes(sums) / size;
-  }
-  Floats squares{};
-  for (int64_t i = 0; i < size; i += kLanes) {
+  const float mean = norm.bias ? sum_of(0, size, [&](int64_t i) { return load_some(x + i, size - i); }) / size : 0;
+  const auto add_square = [&](Floats squares, int64_t i) {
     const Floats centered = load_some(x + i, size - i, mean) - mean;
-    squares = fma(centered, centered, squares);
-  }
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / size + norm.eps);
+    return fma(centered, centered, squares);
+  };
+  const float scale = 1 / std::sqrt(Wide(0).update(0, size, add_square).sum() / size + norm.eps);
   for (int64_t i = 0; i < size; i += kLanes) {
     Floats y = (load_some(x + i, size - i) - mean) * scale * load_some(norm.weight + i, size - i);
     if (norm.bias) y += load_some(norm.bias + i, size - i);

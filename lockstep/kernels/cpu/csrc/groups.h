@@ -8,9 +8,9 @@
 
 namespace lockstep {
 
-#if (defined(LOCKSTEP_AVX512) && defined(__AVX512VNNI__)) || (defined(LOCKSTEP_AVX2) && defined(__AVXVNNI__))
+#if defined(LOCKSTEP_AVX512) || (defined(LOCKSTEP_AVX2) && defined(__AVXVNNI__))
 #define LOCKSTEP_VNNI
-#elif defined(LOCKSTEP_AVX512) || defined(LOCKSTEP_AVX2)
+#elif defined(LOCKSTEP_AVX2)
 #define LOCKSTEP_PAIRED_SUMS
 #endif
 
@@ -19,20 +19,10 @@ namespace lockstep {
 using PairSums = int16_t __attribute__((vector_size(4 * kLanes)));
 
 LOCKSTEP_INLINE PairSums multiply_pairs(Words unsigned_bytes, Words signed_bytes) {
-#if defined(LOCKSTEP_AVX512)
-  return PairSums(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
-#else
   return PairSums(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
-#endif
 }
 
-LOCKSTEP_INLINE Ints add_pairs(PairSums sums) {
-#if defined(LOCKSTEP_AVX512)
-  return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
-#else
-  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
-#endif
-}
+LOCKSTEP_INLINE Ints add_pairs(PairSums sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 #endif
 
 // A weight's code is its level plus 2^(Bits - 1). Each lane's dot product is begun, given the eight words of the
@@ -62,7 +52,7 @@ struct Group {
 #if defined(LOCKSTEP_PAIRED_SUMS)
     if constexpr (kShortSums) return Ints(in_register(PairSums(dots) + multiply_pairs(codes, x)));
     else return in_register(dots + add_pairs(multiply_pairs(x, codes ^ flips[word])));
-#elif defined(LOCKSTEP_VNNI) && defined(LOCKSTEP_AVX512)
+#elif defined(LOCKSTEP_AVX512)
     return Ints(_mm512_dpbusd_epi32(__m512i(dots), __m512i(codes), __m512i(x)));
 #elif defined(LOCKSTEP_VNNI)
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(dots), __m256i(codes), __m256i(x)));
@@ -115,7 +105,7 @@ void round_row(const float* x, int64_t size, Group<Bits>* groups) {
         corrections += levels * (Group<Bits>::kKeepsOffset ? -(1 << (Bits - 1)) : 0);
       }
     }
-    const float correction = sum_lanes(corrections);
+    const float correction = sum_lanes(corrections);  // These are small integers, so their order does not matter.
     if (std::isnan(correction)) group.scale = correction;  // Integers cannot carry a NaN, so the scale does.
     group.correction = std::isnan(correction) ? 0 : int32_t(correction);
   }

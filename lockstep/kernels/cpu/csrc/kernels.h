@@ -127,6 +127,7 @@ void embed(const Matrix& matrix, int64_t row, float scale, const float* residual
 void pack(const Matrix& matrix);
 void unpack(const Matrix& matrix);
 int64_t spare_bytes(const Matrix& matrix);
+void divergences(const float* logprobs, int64_t rows, int64_t vocab, float* out);
 void rotation(int64_t position, const float* frequencies, int64_t count, float scale, float* out);
 const char* instruction_set();  // The one that the kernels were built for.
 

@@ -114,18 +114,16 @@ void linear(const Linear& op) {
 }
 
 const char* instruction_set() {
-#if defined(LOCKSTEP_AVX512) && defined(LOCKSTEP_VNNI)
-  return "AVX-512 with VNNI";
-#elif defined(LOCKSTEP_AVX512)
-  return "AVX-512";
+#if defined(LOCKSTEP_AVX512)
+  return "avx512";
 #elif defined(LOCKSTEP_VNNI)
-  return "AVX-VNNI";
+  return "avx-vnni";
 #elif defined(LOCKSTEP_AVX2)
-  return "AVX2";
+  return "avx2";
 #elif defined(LOCKSTEP_NEON) && defined(__ARM_FEATURE_DOTPROD)
-  return "NEON with dot products";
+  return "neon-dotprod";
 #elif defined(LOCKSTEP_NEON)
-  return "NEON";
+  return "neon";
 #else
   return "generic";
 #endif

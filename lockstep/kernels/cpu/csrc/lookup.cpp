@@ -1,9 +1,9 @@
 // What a token brings to the first layer: its embedding and its rotation.
 
-#include <cmath>
 #include <vector>
 
 #include "packing.h"
+#include "scalars.h"
 
 namespace lockstep {
 namespace {
@@ -43,9 +43,9 @@ void embed(const Matrix& matrix, int64_t row, float scale, const float* residual
 
 void rotation(int64_t position, const float* frequencies, int64_t count, float scale, float* out) {
   for (int64_t i = 0; i < count; ++i) {
-    const float angle = float(position) * frequencies[i];
-    out[i] = std::cos(angle) * scale;
-    out[count + i] = std::sin(angle) * scale;
+    const Turn turn = turn_by(float(position) * frequencies[i]);
+    out[i] = float(turn.cos) * scale;
+    out[count + i] = float(turn.sin) * scale;
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "entries.h"
 #include "functions.h"
+#include "scalars.h"
 
 namespace lockstep {
 namespace {
@@ -56,7 +57,7 @@ float find_cutoff(Entries entries, double target, float low, float peak) {
   return low;
 }
 
-int64_t count_maxima(int64_t count) { return divide_up(count, kRun) * kLanes; }
+int64_t count_maxima(int64_t count) { return divide_up(count, kRun) * kWidth; }
 
 // The k-th largest logit. The k-th largest of the runs' maxima is a floor that few logits reach.
 float top_k_cutoff(const Entries row, int64_t k, float peak) {
@@ -108,7 +109,7 @@ int64_t race(const Sample& op, int64_t row, const Entries entries, float cutoff)
                                   : uniforms(op.first_token + i, op.counters[row]);
         for (rivals &= lanes_at_least(weights, noise * (lead.ratio * 0.9999f)); rivals; rivals &= rivals - 1) {
           const int lane = std::countr_zero(rivals);
-          const float ratio = weights[lane] / (op.q ? noise[lane] : -std::log1p(-noise[lane]));
+          const float ratio = weights[lane] / (op.q ? noise[lane] : float(-log1p(-noise[lane])));
           if (ratio > lead.ratio) lead = {ratio, i + lane};
         }
       }
@@ -124,16 +125,15 @@ float find_maxima(const Entries row, float* maxima) {
     Floats peaks = splat(-kInfinity);
     Ints invalid{};
     row.for_each_run(begin, end, -kInfinity, [&](int64_t start, int64_t stop) {
-      Floats largest = splat(-kInfinity);
-      for (int64_t i = start; i < stop; i += kLanes) {
+      const Wide largest = Wide(-kInfinity).update(start, stop, [&](Floats lanes, int64_t i) {
         const Floats x = row.logits_at(i);
-        largest = max(x, largest);
         invalid |= x != x;
-      }
-      store(maxima + start / kRun * kLanes, largest);
-      peaks = max(largest, peaks);
+        return max(x, lanes);
+      });
+      write(maxima + start / kRun * kWidth, largest);
+      peaks = max(largest.maxima(), peaks);
     });
-    return max_lane(invalid ? splat(kInfinity) : peaks);
+    return max_lane(invalid ? splat(kInfinity) : peaks) + 0.f;  // Which of -0 and 0 wins depends on the width.
   };
   return row.reduce(-kInfinity, part, [](float a, float b) { return std::max(a, b); });
 }
@@ -182,11 +182,11 @@ void sample_row(const Sample& op, int64_t row, bool is_shared) {
     entries.weights = weights;
     const auto weight_kept = [&] { return cutoff == kLowest ? tempered_sum : entries.weight_from(cutoff); };
     if (top_p < 1) cutoff = find_cutoff(entries, std::max(top_p * weight_kept(), 0.5), cutoff, peak);
-    if (min_p > 0) cutoff = std::clamp(peak + temperature * std::log(min_p), cutoff, peak);
+    if (min_p > 0) cutoff = std::clamp(peak + temperature * float(log(min_p)), cutoff, peak);
     kept_sum = weight_kept();
     token = race(op, row, entries, cutoff);
   }
-  const ByMode log_sums{float(std::log(raw_sum)), float(std::log(tempered_sum)), float(std::log(kept_sum))};
+  const ByMode log_sums{float(log(raw_sum)), float(log(tempered_sum)), float(log(kept_sum))};
   const float shifted = entries.logits[token] - peak, tempered = shifted / temperature;
   op.tokens[row] = token;
   op.logprobs[row] = {shifted - log_sums.raw, tempered - log_sums.tempered, tempered - log_sums.processed};

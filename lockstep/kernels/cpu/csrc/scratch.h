@@ -1,4 +1,4 @@
-// Working memory that a thread keeps between calls, so that a step allocates none.
+// Working memory. A thread keeps its own between calls, so that a kernel allocates none.
 #pragma once
 
 #include <cstddef>

@@ -1,7 +1,8 @@
 // A thin vector type over AVX-512, AVX2 and NEON, with plain loops for anything else.
 //
 // The build turns off contraction, so a multiply and an add fuse only where `fma` says so. Every function
-// here works lane by lane, which makes a value's bits independent of its neighbours.
+// here works lane by lane, which makes a value's bits independent of its neighbours and of the instruction set.
+// The exception is `fold`: a sum of floats must reach it through reductions.h.
 #pragma once
 
 #include <bit>
@@ -9,7 +10,13 @@
 #include <cstring>
 #include <limits>
 
-#if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__)
+#if defined(__FAST_MATH__)
+#error "-ffast-math would change the kernels' results"
+#endif
+
+#if defined(LOCKSTEP_GENERIC)
+#include "fused.h"
+#elif defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VNNI__)
 #define LOCKSTEP_AVX512
 #include <immintrin.h>
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
@@ -18,6 +25,8 @@
 #elif defined(__aarch64__)
 #define LOCKSTEP_NEON
 #include <arm_neon.h>
+#else
+#include "fused.h"
 #endif
 
 #define LOCKSTEP_INLINE inline __attribute__((always_inline))
@@ -86,7 +95,7 @@ LOCKSTEP_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #elif defined(LOCKSTEP_NEON)
   return vfmaq_f32(c, a, b);
 #else
-  return a * b + c;
+  return fuse(a, b, c);
 #endif
 }
 
