@@ -7,7 +7,7 @@ OLDEST := .venv-oldest
 DEMO := lockstep generate --model HuggingFaceTB/SmolLM2-135M-Instruct --compile aot --backend cpu \
 	--chat --temperature 0 --max-tokens 200 "Why is the sky blue?"
 
-.PHONY: demo test lint oldest gpu-check sanitize portable bench
+.PHONY: demo test lint wheel oldest gpu-check sanitize portable bench
 
 demo: $(VENV)/.core
 	$(BIN)/$(DEMO)
@@ -20,8 +20,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The wheel is for this machine's platform. `cibuildwheel` builds ones that can be published.
+wheel:
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
+
 # This runs the demo and the tests below with the lowest version of every dependency that pyproject.toml allows.
-OLDEST_TESTS := tests/kernels tests/models tests/gpu_check $(wildcard tests/engine/test_step_*.py) \
+OLDEST_TESTS := tests/kernels tests/models tests/exactness tests/gpu_check $(wildcard tests/engine/test_step_*.py) \
 	tests/engine/test_backends.py tests/engine/test_constraints.py tests/apps
 oldest: $(OLDEST)/.floors
 	$(OLDEST)/bin/python tests/floors.py --check
@@ -44,7 +48,7 @@ bench: $(VENV)/.bench
 
 # Builds the kernels anew under AddressSanitizer and UBSan, whose runtimes Python has to load first.
 # ThreadSanitizer needs a program of its own, which is `portable-races`.
-KERNEL_TESTS := $(patsubst %,tests/kernels/test_%.py,linear packing attention convolution sample checks)
+KERNEL_TESTS := $(patsubst %,tests/kernels/test_%.py,linear packing attention convolution sample checks programs functions)
 sanitize: $(VENV)/.dev portable-races
 	CXX=g++ LOCKSTEP_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
@@ -54,11 +58,10 @@ sanitize: $(VENV)/.dev portable-races
 # g++-aarch64-linux-gnu and qemu-user. QEMU has no AVX-512, so those targets run only on a CPU that has it.
 # A target that this CPU cannot run is only compiled, and `make portable` fails with its name once the others have run.
 # PORTABLE chooses the targets, as in `make portable PORTABLE="x86-64 avx2 neon"`.
-PORTABLE ?= x86-64 avx2 avx-vnni avx512 avx512-vnni neon neon-dotprod
+PORTABLE ?= x86-64 avx2 avx-vnni avx512 neon neon-dotprod
 NEEDS.avx2 := avx2
 NEEDS.avx-vnni := avx_vnni
-NEEDS.avx512 := avx512bw
-NEEDS.avx512-vnni := avx512_vnni
+NEEDS.avx512 := avx512_vnni
 unsupported = $(if $(NEEDS.$1),$(if $(shell grep -wm1 $(NEEDS.$1) /proc/cpuinfo),,$1))
 SKIPPED = $(strip $(foreach target,$(PORTABLE),$(call unsupported,$(target))))
 
@@ -69,10 +72,9 @@ portable: $(addprefix portable-,$(PORTABLE))
 	$(if $(SKIPPED),@echo "Skipped on this CPU: $(SKIPPED). Set PORTABLE to choose the targets." >&2; exit 1)
 
 portable-x86-64: TARGET = -march=x86-64
-portable-avx2: TARGET = -march=haswell
-portable-avx-vnni: TARGET = -march=haswell -mavxvnni
-portable-avx512: TARGET = -march=skylake-avx512
-portable-avx512-vnni: TARGET = -march=cascadelake
+portable-avx2: TARGET = -march=x86-64-v3
+portable-avx-vnni: TARGET = -march=x86-64-v3 -mavxvnni
+portable-avx512: TARGET = -march=x86-64-v4 -mavx512vnni
 portable-neon: TARGET = -march=armv8-a -static
 portable-neon-dotprod: TARGET = -march=armv8.2-a+dotprod -static
 portable-races: TARGET = -march=native -O1 -g1 -fsanitize=thread
@@ -83,7 +85,7 @@ portable-%:
 	$(if $(TARGET),,$(error $* is not a portable target))
 	mkdir -p build
 	$(CXX) -std=c++20 -O2 -ffp-contract=off -fno-math-errno -pthread $(TARGET) -Ilockstep/kernels/cpu/csrc -o build/$@ \
-		tests/kernels/portable.cpp $(filter-out %/ops.cpp,$(wildcard lockstep/kernels/cpu/csrc/*.cpp))
+		tests/kernels/portable.cpp $(wildcard lockstep/kernels/cpu/csrc/*.cpp)
 	$(if $(call unsupported,$*),@echo "Skipped $*: this CPU lacks $(NEEDS.$*)." >&2; exit $(SKIP_STATUS),$(EMULATOR) build/$@)
 
 $(VENV)/.core: pyproject.toml

@@ -1,4 +1,4 @@
-"""Runs the Python snippets of each page in order, on the CPU and with nothing compiled in the background."""
+"""Runs the Python snippets of each page in order, on the CPU."""
 
 import json
 import re
@@ -47,7 +47,7 @@ def test_server_page(run):
     pytest.importorskip("openai", reason="needs the openai client")
     from bench.soak import serving
 
-    with serving(["--model", SMOL, "--compile", "eager", "--device", "cpu", "--max-seq-len", "64"]) as (_, url):
+    with serving(["--model", SMOL, "--device", "cpu", "--max-seq-len", "64"]) as (_, url):
         assert run("server.md", "http://127.0.0.1:8000", url)["reply"].choices[0].message.content
 
 
@@ -61,7 +61,7 @@ def test_tensor_parallel_page_as_one_rank(run, monkeypatch):
 
 @needs("ray")
 def test_ray_page(run, capsys):
-    run("ray.md", "workers=", 'compile="eager", device="cpu", workers=')
+    run("ray.md", "workers=", 'device="cpu", workers=')
     assert capsys.readouterr().out.split()[-1] == "1"  # Paris
 
 

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture
 def run(monkeypatch):
-    """`run(name)` gives the variables of an example that has run, with nothing compiled in the background."""
+    """`run(name)` gives the variables of an example that has run on the CPU."""
     monkeypatch.setattr(Engine, "load", partial(Engine.load, **QUIET))
     return lambda name: SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py")))
 

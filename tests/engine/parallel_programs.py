@@ -23,7 +23,7 @@ from tests.extras import installed
 PROMPT = "The sea is cold and the tea is green and the sea is"
 RANK = int(os.environ.get("RANK", 0))
 seeded = partial(SamplingParams, max_tokens=12, seed=5, ignore_eos=True)
-load = partial(Engine.load, compile="eager", threads=1, device="cpu")
+load = partial(Engine.load, threads=1, device="cpu")
 load_split = partial(load, tensor_parallel=True)
 
 
@@ -169,7 +169,7 @@ def tiny_models(*folders):
 def compiled(model, mode):
     with load_split(model, compile=mode) as engine:
         results = {"compiled": basics(engine), "mode": engine.stats()["compile"]}
-    with load_split(model) as engine:
+    with load_split(model, compile="eager") as engine:
         return results | {"eager": basics(engine), "default group": distributed.is_initialized()}
 
 

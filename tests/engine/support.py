@@ -13,7 +13,7 @@ GPT2, SMOL, SMOL_360 = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",
 )
-QUIET = {"compile": "eager", "threads": 1, "device": "cpu"}
+QUIET = {"threads": 1, "device": "cpu"}
 PROMPT = [298, 40, 41, 42, 43, 44, 45]
 PATIENCE = 60  # Seconds. Only a hang takes this long.
 

@@ -156,9 +156,10 @@ def test_the_loss_checks_its_arguments():
         vocab_parallel_cross_entropy(logits, target.float())
 
 
-def test_a_compiled_step_holds_the_collectives(tiny, tmp_path):
-    for results in results_of_two("compiled", tmp_path, tiny("gpt2", n_layer=1).folder, "aot"):
-        assert (results["mode"], results["default group"]) == ("aot", False)
+@pytest.mark.parametrize("mode", ["replay", "aot"])
+def test_a_compiled_step_holds_the_collectives(tiny, tmp_path, mode):
+    for results in results_of_two("compiled", tmp_path, tiny("gpt2", n_layer=1).folder, mode):
+        assert (results["mode"], results["default group"]) == (mode, False)
         assert results["compiled"] == results["eager"]
 
 

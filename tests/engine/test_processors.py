@@ -8,6 +8,7 @@ import torch
 
 from lockstep import SamplingParams
 from lockstep.engine.tokens import processors
+from lockstep.engine.tokens.sampler import largest
 
 PROMPT_LENGTH = 3
 
@@ -39,3 +40,12 @@ def test_histories_that_grow_and_that_are_swapped_for_others(size):
             tokens = tokens[: max(PROMPT_LENGTH, len(tokens) - rng.randint(0, 8))]
         tokens += rng.choices([1, rng.randrange(40)], [9, 1], k=rng.randint(0, 3))
     assert forbade > 10
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_equal_scores_are_ranked_by_their_ids(seed):
+    generator = torch.Generator().manual_seed(seed)
+    scores = torch.randint(2 ** (seed % 10 + 1), (200,), generator=generator).float().log()
+    ranked = sorted(range(200), key=lambda token: (-scores[token].item(), token))
+    for count in 1, 2, 7, 199, 200:
+        assert largest(scores, count).tolist() == ranked[:count]

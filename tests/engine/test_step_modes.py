@@ -1,8 +1,8 @@
-"""The compile modes. Compiling is slow, so the tests share one package, which "auto" builds."""
+"""The compile modes. Compiling is slow, so the tests share one package, which the first of them builds."""
 
 import gc
+import subprocess
 import warnings
-from concurrent.futures import Future
 from types import SimpleNamespace
 
 import psutil
@@ -13,8 +13,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from lockstep import BuildError, Engine, SamplingParams
 from lockstep.engine.runner.package import Recipe
+from lockstep.engine.runner.step import Step
 from lockstep.engine.runner.traced import with_own_code
-from lockstep.kernels.cpu import build as cpu_build
+from lockstep.kernels.cpu import loading
 from tests.engine.support import cache_state
 
 TRACED_MODES = ["default", "reduce-overhead", "max-autotune"]
@@ -57,37 +58,42 @@ def eager_results(tiny):
 
 @pytest.fixture(scope="module")
 def first_start(tiny, tmp_path_factory):
-    """What an "auto" engine did on an empty cache, before and after its package was ready."""
-    cpu_build.load_kernels()  # From the user's cache, which saves building them again.
-    folder, ready = tmp_path_factory.mktemp("cache"), Future()
-    build_in_background, builds = Recipe.build_in_background, []
-    with pytest.MonkeyPatch.context() as patch:  # The engine learns of the finished build only when told.
-        patch.setattr(Recipe, "build_in_background", lambda self: builds.append(build_in_background(self)) or ready)
-        engine = open_engine(tiny(), "auto", cache_dir=folder)
-    with engine:
-        before = engine.generate([1, 2], SEEDED), engine.stats()
-
-        def finish_building(ids, scores):
-            if ids.shape[1] == 5:
-                ready.set_result(builds[0].result())
-            return False
-
-        switching = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, stopping_criteria=[finish_building])
-        return SimpleNamespace(folder=folder, before=before, after=(engine.generate([1, 2], switching), engine.stats()))
+    """What an "aot" engine did on an empty cache."""
+    loading.load_kernels()  # From the user's cache, which saves building them again.
+    folder = tmp_path_factory.mktemp("cache")
+    with open_engine(tiny(), "aot", cache_dir=folder) as engine:
+        return SimpleNamespace(folder=folder, stats=engine.stats())
 
 
-def test_auto_serves_eagerly_and_switches_in_mid_request_with_the_same_bits(first_start):
-    (eager, before), (switched, after) = first_start.before, first_start.after
-    assert (before["compile"], before["compilations"]) == ("eager", 0)
-    assert (after["compile"], after["compilations"]) == ("aot", 1)
-    assert switched == eager
-
-
-@pytest.mark.parametrize("mode", ["aot", "auto"])
-def test_a_kept_package_gives_the_bits_of_eager_and_nothing_compiles(tiny, first_start, eager_results, mode):
-    with open_engine(tiny(), mode, cache_dir=first_start.folder, prefill_chunk=32, threads=2) as engine:
+def test_a_kept_package_gives_the_bits_of_eager_and_nothing_compiles(tiny, first_start, eager_results):
+    assert (first_start.stats["compile"], first_start.stats["compilations"]) == ("aot", 1)
+    with open_engine(tiny(), "aot", cache_dir=first_start.folder, prefill_chunk=32, threads=2) as engine:
         assert varied_calls(engine) == eager_results
         assert (engine.stats()["compile"], engine.stats()["compilations"]) == ("aot", 0)
+
+
+def test_a_package_that_is_not_open(first_start):
+    with pytest.raises(ValueError, match="not open"):
+        torch.ops.lockstep.run_package(-1, [], 1)
+    with pytest.raises(ValueError, match="not open"):
+        torch.ops.lockstep.close_package(-1)
+
+
+@pytest.mark.parametrize("mode", ["replay", "auto"])
+def test_a_replay_gives_the_bits_of_eager_and_starts_no_process(tiny, tmp_path, monkeypatch, eager_results, mode):
+    checkpoint = tiny()
+    monkeypatch.setattr(subprocess, "Popen", lambda *arguments, **_: pytest.fail(f"started {arguments}"))
+    with open_engine(checkpoint, mode, cache_dir=tmp_path, prefill_chunk=32, threads=2) as engine:
+        assert (engine.stats()["compile"], engine.stats()["compilations"]) == ("replay", 0)
+        monkeypatch.setattr(Step, "forward", lambda *_: pytest.fail("a pass ran eagerly"))
+        assert varied_calls(engine) == eager_results
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("options", [{"backend": "reference"}, {"backend": "triton"}, {"device": "cuda"}], ids=str)
+def test_replay_is_refused_on_another_back_end(tiny, options):
+    with pytest.raises(ValueError, match="needs the cpu back end"):
+        open_engine(tiny(), "replay", **options)
 
 
 @pytest.mark.parametrize("mode", TRACED_MODES)
@@ -100,7 +106,7 @@ def test_one_traced_graph_gives_the_bits_of_eager_at_every_size(tiny, eager_resu
 
 @pytest.mark.parametrize(("family", "mode"), [("lfm2", "aot"), ("lfm2", "default"), ("gemma2", "aot")])
 def test_a_step_with_several_kinds_of_state_gives_the_bits_of_eager(tiny, tmp_path, family, mode):
-    cpu_build.load_kernels()
+    loading.load_kernels()
     options = {"prefill_chunk": 32, "cache_dir": tmp_path}
     with open_engine(tiny(family), mode, **options) as engine, open_engine(tiny(family), "eager", **options) as eager:
         assert varied_calls(engine) == varied_calls(eager)
@@ -148,7 +154,7 @@ def test_a_fine_tune_reuses_the_package_with_any_cache_size(tiny, first_start, m
         assert aot.stats()["compilations"] == 0
 
 
-@pytest.mark.parametrize("mode", ["aot", "default"])
+@pytest.mark.parametrize("mode", ["replay", "aot", "default"])
 def test_compiled_steps_see_updated_weights(tiny, first_start, mode):
     with open_engine(tiny(), mode, cache_dir=first_start.folder) as engine, open_engine(tiny(seed=1), "eager") as other:
         expected, compilations = other.generate([1, 2], SEEDED).logprobs, engine.stats()["compilations"]
@@ -178,22 +184,11 @@ def test_a_package_is_not_reused_for_another_step(tiny, first_start, monkeypatch
         open_engine(tiny(**config), "aot", cache_dir=first_start.folder, **options)
 
 
-def test_auto_stays_eager_with_a_warning_if_the_build_fails(tiny, tmp_path, monkeypatch):
-    cpu_build.load_kernels()
-    failed = Future()
-    failed.set_exception(BuildError("the disk is full"))
-    monkeypatch.setattr(Recipe, "build_in_background", lambda self: failed)
-    with open_engine(tiny(), "auto", cache_dir=tmp_path) as engine:
-        with pytest.warns(UserWarning, match="eager mode, because the disk is full") as caught:
-            assert len(engine.generate([1], SEEDED).token_ids) == 6
-        assert (len(caught), engine.stats()["compile"]) == (1, "eager")
-
-
 @pytest.fixture(params=["absent", "broken"])
 def no_compiler(request, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "absent") if request.param == "absent" else "false")
     monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cpu_build, "_loaded", False)
+    monkeypatch.setattr(loading, "_loaded", None)
 
 
 def test_without_a_compiler_auto_warns_once_and_runs_the_reference(tiny, no_compiler):
@@ -207,7 +202,9 @@ def test_without_a_compiler_auto_warns_once_and_runs_the_reference(tiny, no_comp
 
 
 @pytest.mark.parametrize("no_compiler", ["absent"], indirect=True)
-@pytest.mark.parametrize(("mode", "backend"), [("eager", "cpu"), ("aot", "reference"), ("default", "reference")])
+@pytest.mark.parametrize(
+    ("mode", "backend"), [("eager", "cpu"), ("replay", "auto"), ("aot", "reference"), ("default", "reference")]
+)
 def test_without_a_compiler_an_explicit_choice_raises(tiny, no_compiler, mode, backend):
     with pytest.raises(BuildError, match=r"^no C\+\+ compiler was found: .*$"):
         open_engine(tiny(), mode, backend=backend)

@@ -3,7 +3,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from lockstep.kernels.cpu.build import load_kernels
+from lockstep.kernels.cpu.loading import load_kernels
 
 
 @pytest.fixture(scope="session")

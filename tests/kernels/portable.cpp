@@ -9,6 +9,7 @@
 #include <random>
 #include <vector>
 
+#include "fused.h"
 #include "kernels.h"
 #include "team.h"
 
@@ -279,9 +280,22 @@ void check_sample() {
   expect_near(logprobs.processed, std::log(weight(logits[winner]) / weight_from(cutoff)), "the processed log-probability");
 }
 
+// The sums are all but halfway between two floats, normal or subnormal, where rounding twice goes wrong.
+void check_fused_multiply_add() {
+  const int power = pick({-149, -140, -127, -60, 0, 103});
+  const float nudge = std::ldexp(float(pick({1, 3, 100})), -23), sign = pick({-1, 1});
+  const float c = std::ldexp(float(generator() % (1 << 24)), power);
+  const float a = std::ldexp(sign * (1 + nudge), power / 2), b = std::ldexp(1 - nudge, power - power / 2 - 1);
+  const int lane = pick({0, 1, 2, 3});
+  FourFloats as{1, 1, 1, 1}, bs = as, cs = as;
+  as[lane] = a, bs[lane] = b, cs[lane] = c;
+  expect(fuse(as, bs, cs)[lane] == std::fma(a, b, c), "a multiply-add rounds once");
+}
+
 }  // namespace
 
 int main() {
+  for (int round = 0; round < 10000; ++round) check_fused_multiply_add();
   for (int round = 0; round < 150; ++round) {
     set_team_size(1 + round / 50);
     check_linear(Format(round % 5));

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from lockstep.kernels.cpu import build as cpu_build
 from lockstep.support import store
 from lockstep.support.errors import BuildError
 from lockstep.support.store import Artifact, cache_folder, fingerprint
@@ -79,13 +78,6 @@ def test_a_full_disk_is_a_build_error_and_leaves_nothing(artifact, tmp_path):
     with pytest.raises(BuildError, match="No space left"):
         artifact.find_or_build(fill)
     assert files_in(tmp_path) == []
-
-
-def test_a_library_that_cannot_be_loaded_is_a_build_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu_build, "_loaded", False)
-    monkeypatch.setattr(cpu_build, "_build", build)
-    with pytest.raises(BuildError, match="could not be loaded"):
-        cpu_build.load_kernels(tmp_path)
 
 
 def test_another_cpu_pytorch_source_or_flag_gives_another_name(tmp_path, monkeypatch):

@@ -63,10 +63,21 @@ CONFIGS = [
 ]
 
 
+class RoundedPowers(torch.overrides.TorchFunctionMode):
+    """PyTorch's float32 power has a last bit that depends on the CPU. This rounds it rightly, as Lockstep does."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is torch.Tensor.__rpow__:
+            exponents, base = arguments
+            return (exponents.new_tensor(base).double() ** exponents.double()).to(exponents.dtype)
+        return function(*arguments, **keywords or {})
+
+
 def rotary_embedding(config):
     family = type(config).__name__.removesuffix("Config").removesuffix("Text")
     module = getattr(getattr(transformers.models, family.lower()), f"modeling_{family.lower()}")
-    return getattr(module, f"{family}RotaryEmbedding")(config)
+    with RoundedPowers():
+        return getattr(module, f"{family}RotaryEmbedding")(config)
 
 
 @pytest.mark.parametrize("settings", CONFIGS, ids=lambda settings: "-".join([settings["model_type"], *settings]))
