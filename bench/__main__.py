@@ -24,7 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", action="append", help="135M, 360M, gpt2, a hub name or a folder; may be repeated")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=min(psutil.cpu_count(logical=False), torch.get_num_threads()))
-    parser.add_argument("--compile", default="aot", help="Lockstep's compile mode")
+    parser.add_argument("--compile", default="replay", help="Lockstep's compile mode")
     parser.add_argument("--results", type=Path, default=results.RESULTS, help="the JSON file to merge into")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in COMPARISONS]:

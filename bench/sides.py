@@ -9,7 +9,6 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -44,9 +43,6 @@ class Side:
 
     def close(self) -> None:
         if self.process.poll() is None:
-            for child in psutil.Process(self.process.pid).children(recursive=True):  # A background build.
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
             self.process.communicate()
 
     def __enter__(self) -> Self:

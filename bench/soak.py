@@ -216,7 +216,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--weights", default="exact")
-    parser.add_argument("--compile", default="aot", help="the server's; requests run alone are always eager")
+    parser.add_argument("--compile", default="replay", help="the server's; requests run alone are always eager")
     parser.add_argument("--max-batch", type=int, default=8)
     parser.add_argument(
         "--pool-share", type=float, help="shrink the KV cache to this share of what a batch of the longest cases needs"

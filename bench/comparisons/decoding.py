@@ -106,6 +106,16 @@ def prefill(contest: Contest) -> Iterator[Figure]:
     yield from contest.against("Prefill of 512, int8", SPEED, speed, contest.lockstep("int8"), peers)
 
 
+@comparison("135M")
+def replay(contest: Contest) -> Iterator[Figure]:
+    """`compile="replay"` beside `compile="aot"`, at batch 1 and 8."""
+    for weights in ("exact", "int8"):
+        with contest.lockstep(weights, compile="replay") as ours, contest.lockstep(weights, compile="aot") as aot:
+            for size, speed in ((1, contest.decode_speed()), (8, contest.throughput(8, 8, 48))):
+                measure = f"Replay, batch {size}, {weights}"
+                yield from contest.against(measure, SPEED, speed, ours, {'compile="aot"': (aot, 0.97)})
+
+
 @comparison(*MODELS)
 def capacity(contest: Contest) -> Iterator[Figure]:
     """A cache of 8,192 tokens, or as many as the model allows, beside one of 256, at the same live length."""

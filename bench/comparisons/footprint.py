@@ -4,17 +4,21 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 
 from bench.contest import Contest, comparison
 from bench.material import MODELS, folder
-from bench.sides import Side
+from bench.sides import ROOT, Side
 from bench.turns import Figure, take_turns
 from lockstep.apps.bench.internals import Shape
 
+Launch = Callable[..., Side]
 
-def _seconds_from_launch(contest: Contest, launch: Callable[[], Side], new: int, turn: int) -> float:
+
+def _seconds_from_launch(contest: Contest, launch: Launch, new: int, turn: int) -> float:
     prompts, start = contest.passages(32, 1, turn), perf_counter()
     with launch() as side:
         side.call("generate", prompts, new)
@@ -23,7 +27,7 @@ def _seconds_from_launch(contest: Contest, launch: Callable[[], Side], new: int,
 
 @comparison(*MODELS)
 def start(contest: Contest) -> Iterator[Figure]:
-    """From process start to the first token with the compiled step on disk, beside transformers eager."""
+    """From process start to the first token with the kernels on disk, beside transformers eager."""
     # transformers is quickest in the checkpoint's own type, which it maps without a copy.
     launches = {"ours": contest.lockstep, "theirs": partial(contest.transformers, _own_dtype(contest))}
     sides = {name: partial(_seconds_from_launch, contest, launch, 1) for name, launch in launches.items()}
@@ -35,21 +39,40 @@ def start(contest: Contest) -> Iterator[Figure]:
 
 @comparison("135M", "360M")
 def cold_start(contest: Contest) -> Iterator[Figure]:
-    """The same with empty caches: default options beside transformers eager, then both sides compiled. One round."""
-    for ours, compiled, measure, peer in (
-        ("auto", False, "cold", "transformers eager"),
-        ("aot", True, "cold and compiled", "transformers compiled"),
-    ):
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
-            environment = {"LOCKSTEP_CACHE_DIR": f"{empty}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{empty}/inductor"}
-            their_environment = {"TORCHINDUCTOR_CACHE_DIR": f"{empty}/theirs"}
-            launches = (
-                partial(contest.transformers, _own_dtype(contest), compiled=compiled, environment=their_environment),
-                partial(contest.lockstep, compile=ours, environment=environment),
-            )
-            # transformers prefills eagerly, and compiles only for the second token.
-            their_time, our_time = (_seconds_from_launch(contest, launch, 2, 0) for launch in launches)
-        yield Figure(f"Process start to second token, {measure}", "s", [our_time], peer, [their_time], 1)
+    """The same with empty caches: a wheel and a checkout beside transformers eager, then both sides compiled."""
+    eager = partial(contest.transformers, _own_dtype(contest))
+
+    def race(
+        measure: str, ours: Launch, peer: str, theirs: Launch, new: int, rounds: int, target: int | None
+    ) -> Figure:
+        launches = {"ours": ours, "theirs": theirs}
+        sides = {name: partial(_seconds_when_cold, contest, launch, new) for name, launch in launches.items()}
+        results = take_turns(sides, rounds)
+        return Figure(f"Process start to {measure}", "s", results["ours"], peer, results["theirs"], target)
+
+    with _installed_wheel() as site:
+        wheel = partial(contest.lockstep, compile="auto", checkout=site)
+        yield race("first token, cold, from a wheel", wheel, "transformers eager", eager, 1, contest.rounds, 1)
+        # transformers prefills eagerly, and compiles only for the second token.
+        compiled = partial(wheel, compile="aot"), "transformers compiled", partial(eager, compiled=True)
+        yield race("second token, cold and compiled", *compiled, 2, 1, 1)
+    checkout = partial(contest.lockstep, compile="auto")
+    yield race("first token, cold, from a checkout", checkout, "transformers eager", eager, 1, 1, None)
+
+
+def _seconds_when_cold(contest: Contest, launch: Launch, new: int, turn: int) -> float:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        environment = {"LOCKSTEP_CACHE_DIR": f"{empty}/lockstep", "TORCHINDUCTOR_CACHE_DIR": f"{empty}/inductor"}
+        return _seconds_from_launch(contest, partial(launch, environment=environment), new, turn)
+
+
+@contextmanager
+def _installed_wheel() -> Iterator[Path]:
+    """A folder that holds this checkout as pip installs it, and `bench` for a side to run from."""
+    with tempfile.TemporaryDirectory() as site:
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT], check=True)
+        Path(site, "bench").symlink_to(ROOT / "bench")
+        yield Path(site)
 
 
 def _own_dtype(contest: Contest) -> str:

@@ -9,6 +9,7 @@ import torch
 
 from bench.material import MODELS
 from lockstep import Engine, SamplingParams
+from lockstep.kernels.cpu.loading import loaded_isa
 
 GREEDY = SamplingParams(temperature=0, ignore_eos=True)
 
@@ -22,7 +23,7 @@ class Lockstep:
 
     @staticmethod
     def instruction_set() -> str:
-        return torch.ops.lockstep.instruction_set()
+        return loaded_isa()
 
     def stats(self) -> dict[str, Any]:
         return self.engine.stats()

@@ -10,7 +10,7 @@ from lockstep import Engine, SamplingParams
 pytestmark = pytest.mark.hub
 
 
-@pytest.fixture(scope="module", params=["exact-eager", "exact-aot", "int8-aot", "int4-aot"])
+@pytest.fixture(scope="module", params=["exact-eager", "exact-aot", "exact-replay", "int8-replay", "int4-replay"])
 def engine(request):
     weights, mode = request.param.split("-")
     with Engine.load(MODELS["135M"], weights=weights, compile=mode, enable_prefix_caching=False) as engine:

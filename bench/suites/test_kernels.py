@@ -6,7 +6,7 @@ import torch
 from lockstep.apps.bench.internals import fused_sampler
 from lockstep.apps.bench.samplers import TEMPERATURE, multinomial
 from lockstep.kernels.backends import set_compute_threads
-from lockstep.kernels.cpu.build import load_kernels
+from lockstep.kernels.cpu.loading import load_kernels
 from lockstep.kernels.formats.matrix import new_matrix
 from lockstep.kernels.formats.quantized import BITS
 from lockstep.kernels.formats.rounding import quantize
