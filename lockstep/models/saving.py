@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lockstep.kernels.backends import resolve_backend
 from lockstep.kernels.formats.matrix import Matrix
 from lockstep.kernels.formats.quantized import BITS
 from lockstep.kernels.formats.rounding import quantize
@@ -52,13 +53,14 @@ def save_quantized(
     storage = choose_storage(checkpoint, architecture, weights, "reference", torch.device("meta"))
     parts = Decoder(architecture.config, storage).parts
     names = {stored: Transfer(checkpoint, stored, parts).name for stored in architecture.tensors}
+    backend = resolve_backend("auto", torch.device("cpu"), None)
 
     def convert(stored: StoredTensor) -> dict[str, Tensor]:
         name, matrix = names[stored], parts[stored.parts[0]].target
         values = checkpoint.read(name)
         if not isinstance(matrix, Matrix) or matrix.format not in BITS:
             return {name: values.clone(memory_format=torch.contiguous_format)}
-        codes, scales = quantize(values.T if stored.transposed else values, matrix.format, name)
+        codes, scales = quantize(values.T if stored.transposed else values, matrix.format, name, backend)
         return {name + CODES: codes, name + SCALES: scales}
 
     with _whole_folder(target, overwrite) as folder:

@@ -98,7 +98,7 @@ class Transfer:
             if transposed
             else self.tensors.read(self.name, (rows, columns))
         )
-        return quantize(values, matrix.format, self.name) if matrix.format in BITS else values
+        return quantize(values, matrix.format, self.name, matrix.backend) if matrix.format in BITS else values
 
 
 def matrices_of(transfers: Iterable[Transfer]) -> set[Matrix]:

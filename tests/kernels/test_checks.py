@@ -34,6 +34,7 @@ def good_call(case):
         "embed int8": embed | int8,
         "norm": {"x": random(3, 9), "weight": random(9), "bias": random(9), "eps": 0.1, "residual": random(3, 9)},
         "select": {"x": random(3, 9), "rows": ids},
+        "quantize": {"weights": random(3, 40), "bits": 4, "extreme_levels": torch.tensor([8.0, 7.0])},
         "divergences": {"logprobs": random(3, 9)},
         "rotation": {"positions": ids, "frequencies": random(4), "scale": 1.0},
         "sample": {
@@ -56,7 +57,7 @@ def good_call(case):
 
 
 CASES = [f"{op}{format}" for op in ("linear", "embed") for format in ("", " int8", " packed")]
-CASES += ["pack", "norm", "select", "rotation", "sample", "attention", "convolution", "divergences"]
+CASES += ["pack", "norm", "select", "rotation", "sample", "attention", "convolution", "divergences", "quantize"]
 IN_PLACE = {"data", "scales", "codebooks", "keys", "values", "tables", "state"}
 
 
@@ -91,7 +92,9 @@ def test_wrong_devices_and_layouts(case):
         assert_refused(op, arguments, {name: tensor.to("meta")})
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in ("select", "rotation", "divergences")])
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case not in ("select", "rotation", "divergences", "quantize")]
+)
 def test_any_tensor_that_is_one_short_in_any_dimension(case):
     op, arguments = good_call(case)
     for name, tensor in tensors_in(arguments):
@@ -124,6 +127,7 @@ OUT_OF_RANGE = {
     "embed int8": [{"rows": 33}, {"ids": torch.tensor([0, 1, 20])}, {"columns": 65, "residual": None}],
     "pack": [{"rows": 49}, {"rows": 0}, {"columns": 48}, {"columns": 39}, {"columns": 32}, {"columns": HUGE}],
     "norm": [{"x": torch.ones(3, 0), "weight": torch.ones(0), "bias": None, "residual": None}],
+    "quantize": [{"bits": bits} for bits in (0, -8, 6, 16)],
     "divergences": [{"logprobs": torch.ones(0, 9)}],
     "select": [{"rows": torch.tensor([row])} for row in (-1, 3, HUGE)],
     "sample": [{"first_token": -1}, {"first_token": 2**32}, {"logits": torch.ones(3, 0), "q": None}],

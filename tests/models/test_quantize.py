@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from lockstep import load_model
+from lockstep.kernels.cpu.loading import load_kernels
 from lockstep.kernels.formats.matrix import Matrix
 from lockstep.kernels.formats.quantized import BITS, dequantize
 from lockstep.kernels.formats.rounding import quantize
@@ -35,6 +36,22 @@ def decoded(codes, scales, bits, columns):
 
 def round_trip(values, format):
     return dequantize(*quantize(values, format, "weight"), BITS[format], values.shape[1])
+
+
+@pytest.mark.parametrize("format", BITS)
+@pytest.mark.parametrize("columns", [1, 31, 32, 33, 576])
+def test_the_cpp_kernel_chooses_the_bytes_of_the_reference(format, columns):
+    load_kernels()
+    sizes = torch.tensor([0, -0.0, 1e-44, 1e-30, 1e-8, 1e-6, 1e-3, 1, 50, 1e5]).repeat_interleave(40)[:, None]
+    smooth = normal(400, columns)
+    nearly_too_large = smooth.sign() * 60_000 * 2 ** (BITS[format] - 1)  # Some candidates overflow float16.
+    for values in smooth * sizes, (smooth * sizes).bfloat16(), smooth.round(), smooth.T**5, nearly_too_large:
+        both = (quantize(values, format, "w", backend) for backend in ("cpu", "reference"))
+        for ours, reference in zip(*both, strict=True):
+            assert torch.equal(ours.view(torch.uint8), reference.contiguous().view(torch.uint8))
+    for bad in math.nan, math.inf, -1e9:
+        with pytest.raises(ValueError, match="NaN or values too large"):
+            quantize(smooth.index_fill(1, torch.tensor(columns // 2), bad), format, "w", "cpu")
 
 
 @both_formats

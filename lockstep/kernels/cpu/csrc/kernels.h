@@ -117,9 +117,19 @@ struct Sample {
   Summary* summaries;
 };
 
+struct Quantization {
+  const float* values;
+  int64_t rows, columns, bits;
+  const float* extreme_levels;
+  int64_t candidates;  // So many levels are tried.
+  uint8_t* codes;
+  uint16_t* scales;
+};
+
 void linear(const Linear& op);
 void attention(const Attention& op);
 void convolution(const Convolution& op);
+void quantize(const Quantization& op);
 void sample(const Sample& op);
 void normalize(const float* x, int64_t rows, int64_t size, const Norm& norm, const float* residual, float* out);
 void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out);

@@ -28,6 +28,15 @@ void pack_op(Results& results, const Tensor& data, const Tensor& codebooks, int6
   *results.add<int64_t>({}, Type::kInt64) = spare_bytes(matrix);
 }
 
+void quantize_op(Results& results, const Tensor& values, int64_t bits, const Tensor& extreme_levels) {
+  const Input<float> weights(values, "weights", {kAny, kAny}), levels(extreme_levels, "extreme_levels", {kAny});
+  require(bits == 4 || bits == 8, "bits must be 4 or 8, not ", bits);
+  const int64_t rows = values.size(0), columns = values.size(1), groups = divide_up(columns, kGroup);
+  uint8_t* codes = results.add<uint8_t>({rows, groups * kGroup * bits / 8}, Type::kByte);
+  uint16_t* scales = results.add<uint16_t>({rows, groups}, Type::kHalf);
+  quantize({weights, rows, columns, bits, levels, extreme_levels.size(0), codes, scales});
+}
+
 void norm_op(Results& results, const Tensor& x, const Tensor& weight, OptionalTensor bias, double eps,
              OptionalTensor residual) {
   const Input<float> input(x, "x", {kAny, kAny}), skip(residual, "residual", x.shape);
@@ -187,6 +196,7 @@ constexpr Op kOps[] = {
     make_op<convolution_op>("cpu_convolution"),
     make_op<sample_op, 3>("cpu_sample"),
     make_op<divergences_op>("cpu_divergences"),
+    make_op<quantize_op, 2>("cpu_quantize"),
     make_op<pack_op>("cpu_pack"),
 };
 static_assert(std::size(kOps) <= Op::kMostOps);

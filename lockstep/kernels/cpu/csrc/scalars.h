@@ -20,7 +20,8 @@ inline double log_of_ratio(double s) {
 
 // For a positive, normal `x`. It is split into a power of two and a factor between 0.707 and 1.414.
 inline double log(double x) {
-  const int64_t bits = std::bit_cast<int64_t>(x), power = (bits - std::bit_cast<int64_t>(std::numbers::sqrt2 / 2)) >> 52;
+  const int64_t bits = std::bit_cast<int64_t>(x);
+  const int64_t power = (bits - std::bit_cast<int64_t>(std::numbers::sqrt2 / 2)) >> 52;
   const double factor = std::bit_cast<double>(bits - power * (int64_t{1} << 52));
   return power * std::numbers::ln2 + log_of_ratio((factor - 1) / (factor + 1));
 }

@@ -20,7 +20,7 @@ constexpr Op::Kind kKindOf = std::is_same_v<Parameter, const Tensor&>    ? Op::k
 template <class Parameter>
 Parameter argument_from(const Value& value) {
   if constexpr (kKindOf<Parameter> == Op::kTensor) return std::get<Tensor>(value);
-  else if constexpr (kKindOf<Parameter> == Op::kOptionalTensor) return value.index() ? &std::get<Tensor>(value) : nullptr;
+  else if constexpr (kKindOf<Parameter> == Op::kOptionalTensor) return std::get_if<Tensor>(&value);
   else if constexpr (kKindOf<Parameter> == Op::kNumber) return std::get<double>(value);
   else return std::get<int64_t>(value);
 }

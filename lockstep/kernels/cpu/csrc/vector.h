@@ -5,6 +5,7 @@
 // The exception is `fold`: a sum of floats must reach it through reductions.h.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -266,9 +267,10 @@ LOCKSTEP_INLINE Words look_up_bytes(Words table, Words indices) {
 #elif defined(LOCKSTEP_NEON)
   return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 #else
-  Bytes bytes;
-  for (int i = 0; i < 16; ++i) bytes[i] = Bytes(table)[Bytes(indices)[i]];
-  return Words(bytes);
+  const auto bytes = std::bit_cast<std::array<uint8_t, 16>>(table);
+  const auto byte = [&](uint32_t word, int shift) { return uint32_t{bytes[word >> shift & 15]} << shift; };
+  const auto look_up = [&](uint32_t word) { return byte(word, 0) | byte(word, 8) | byte(word, 16) | byte(word, 24); };
+  return Words{look_up(indices[0]), look_up(indices[1]), look_up(indices[2]), look_up(indices[3])};
 #endif
 }
 

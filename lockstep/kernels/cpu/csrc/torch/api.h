@@ -17,7 +17,7 @@ using Handle = struct TorchTensor*;
 using List = struct TorchList*;
 using Text = struct TorchString*;
 using Library = struct TorchLibrary*;
-using Boxed = uint64_t;  // An entry of the dispatcher's stack: the bits of a number, or a pointer that its reader frees.
+using Boxed = uint64_t;  // An entry of the dispatcher's stack: a number's bits, or a pointer that its reader frees.
 using BoxedKernel = void (*)(Boxed* stack, uint64_t arguments, uint64_t results);
 
 void* find_in_torch(const char* name);
