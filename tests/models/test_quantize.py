@@ -44,7 +44,7 @@ def test_the_cpp_kernel_chooses_the_bytes_of_the_reference(format, columns):
     load_kernels()
     sizes = torch.tensor([0, -0.0, 1e-44, 1e-30, 1e-8, 1e-6, 1e-3, 1, 50, 1e5]).repeat_interleave(40)[:, None]
     smooth = normal(400, columns)
-    nearly_too_large = smooth.sign() * 60_000 * 2 ** (BITS[format] - 1)  # Some candidates overflow float16.
+    nearly_too_large = torch.full_like(smooth, 65_000 * 2 ** (BITS[format] - 1))  # Some candidates overflow float16.
     for values in smooth * sizes, (smooth * sizes).bfloat16(), smooth.round(), smooth.T**5, nearly_too_large:
         both = (quantize(values, format, "w", backend) for backend in ("cpu", "reference"))
         for ours, reference in zip(*both, strict=True):
