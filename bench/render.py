@@ -7,6 +7,7 @@ python -m bench.render --gpu REPORT        a report of `bench.gpu_check`, into d
 import argparse
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def render(source: Path = results.RESULTS, page: Path = PERFORMANCE_PAGE) -> Non
     if not (stored := results.read(source)):
         sys.exit(f"there are no results in {source}: run `python -m bench` first")
     everything = [entry for models in stored.values() for entry in models.values()]
-    parts = [*sorted({_describe(entry["setup"]) for entry in everything}), _instruction_sets(everything)]
+    parts = [*_setups(stored), _instruction_sets(everything)]
     for module, title in SECTIONS.items():
         names = [name for name, (run, _) in COMPARISONS.items() if run.__module__.endswith(module) and name in stored]
         entries = [(model, entry) for name in names for model, entry in sorted(stored[name].items())]
@@ -65,6 +66,16 @@ def render_gpu(source: Path, page: Path = GPU_PAGE) -> None:
 def _write(page: Path, parts: Iterable[str]) -> None:
     before, rest = page.read_text().split(BEGIN)
     page.write_text("\n\n".join([before + BEGIN, *parts, END + rest.split(END)[1]]))
+
+
+def _setups(stored: dict[str, dict[str, dict]]) -> list[str]:
+    """A sentence for each setup. All but the commonest also name their comparisons."""
+    names = defaultdict(dict)
+    for name, models in stored.items():
+        for entry in models.values():
+            names[_describe(entry["setup"])][f"`{name}`"] = None
+    usual, *others = sorted(names, key=lambda setup: -len(names[setup]))
+    return [usual, *(f"For {', '.join(names[setup])}: {setup}" for setup in others)]
 
 
 def _instruction_sets(entries: list[dict]) -> str:

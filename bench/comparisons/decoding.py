@@ -116,6 +116,15 @@ def replay(contest: Contest) -> Iterator[Figure]:
                 yield from contest.against(measure, SPEED, speed, ours, {'compile="aot"': (aot, 0.97)})
 
 
+@comparison("135M")
+def generic(contest: Contest) -> Iterator[Figure]:
+    """The kernels for a CPU that has none of the other instruction sets, beside this CPU's own."""
+    for weights in ("exact", "int8"):
+        ours, peer = contest.lockstep(weights, environment={"LOCKSTEP_ISA": "generic"}), contest.lockstep(weights)
+        measure, peers = f"Decode with the generic kernels, {weights}", {"this CPU's kernels": (peer, None)}
+        yield from contest.against(measure, SPEED, contest.decode_speed(8, 16), ours, peers)
+
+
 @comparison(*MODELS)
 def capacity(contest: Contest) -> Iterator[Figure]:
     """A cache of 8,192 tokens, or as many as the model allows, beside one of 256, at the same live length."""
