@@ -1,5 +1,6 @@
 """Builds the C++ kernels into a wheel, once for each instruction set. The rest of the build is in pyproject.toml."""
 
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -29,6 +30,8 @@ class BuildKernels(build_ext):
             try:
                 build_kernels(isa, target)
             except BuildError as error:
+                if os.environ.get("CIBUILDWHEEL"):  # A wheel for publishing has to be whole.
+                    raise
                 self.warn(f"the {isa.name} kernels are left out, because {error}")
 
 

@@ -1,7 +1,7 @@
 """Declares the `torch.ops.lockstep` operators that the back ends implement."""
 
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -12,6 +12,21 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 
 # `torch.library.custom_op` would import Dynamo, which costs seconds and is not needed to run a built step.
 library = torch.library.Library("lockstep", "FRAGMENT")
+_REFUSALS = {"ValueError": ValueError, "TypeError": TypeError}
+
+
+def call(op: Callable[..., Any], *arguments: object) -> Any:
+    """Call an operator that may be in C++, and raise the right type of error if it refuses its arguments.
+
+    PyTorch's stable interface carries only the message of an error, so `refuse` in csrc/tensor.h names the type in it.
+    """
+    try:
+        return op(*arguments)
+    except (RuntimeError, ValueError) as error:
+        name, _, message = str(error).partition(": ")
+        if name in _REFUSALS:
+            raise _REFUSALS[name](message) from None
+        raise
 
 
 def declare(schema: str) -> Callable[[_Function], _Function]:

@@ -35,7 +35,7 @@ def load_decoder(
     allocate_weights(model, device)
     for rotary in model.modules():
         if isinstance(rotary, Rotary):
-            rotary.frequencies.copy_(torch.tensor(rotary.rope.frequencies, dtype=torch.float32))
+            rotary.frequencies.copy_(rotary.frequencies.new_tensor(rotary.rope.frequencies))
     _fill_parts(checkpoint, architecture, model.parts, threads)
     return model.eval()
 

@@ -16,6 +16,7 @@ from lockstep.engine.runner.package import Recipe
 from lockstep.engine.runner.step import Step
 from lockstep.engine.runner.traced import with_own_code
 from lockstep.kernels.cpu import loading
+from lockstep.kernels.library import call
 from tests.engine.support import cache_state
 
 TRACED_MODES = ["default", "reduce-overhead", "max-autotune"]
@@ -74,9 +75,9 @@ def test_a_kept_package_gives_the_bits_of_eager_and_nothing_compiles(tiny, first
 
 def test_a_package_that_is_not_open(first_start):
     with pytest.raises(ValueError, match="not open"):
-        torch.ops.lockstep.run_package(-1, [], 1)
+        call(torch.ops.lockstep.run_package, -1, [], 1)
     with pytest.raises(ValueError, match="not open"):
-        torch.ops.lockstep.close_package(-1)
+        call(torch.ops.lockstep.close_package, -1)
 
 
 @pytest.mark.parametrize("mode", ["replay", "auto"])

@@ -1,7 +1,11 @@
 """Every C++ op refuses what it could overrun or misread, before it touches memory."""
 
+from functools import partial
+
 import pytest
 import torch
+
+from lockstep.kernels.library import call
 
 pytestmark = pytest.mark.usefixtures("kernels")
 ops = torch.ops.lockstep
@@ -68,7 +72,7 @@ def tensors_in(arguments):
 def assert_refused(op, arguments, change, error=ValueError):
     before = [(tensor.view(torch.uint8), tensor.view(torch.uint8).clone()) for _, tensor in tensors_in(arguments)]
     with pytest.raises(error):
-        op(**arguments | change)
+        call(partial(op, **arguments | change))
         pytest.fail(f"accepted {change}")
     assert all(torch.equal(*pair) for pair in before)
 
@@ -79,7 +83,7 @@ def test_wrong_types_and_ranks(case):
     op(**arguments)
     for name, tensor in tensors_in(arguments):
         for dtype in {torch.float64, torch.int32, torch.int8} - {tensor.dtype}:
-            assert_refused(op, arguments, {name: tensor.to(dtype)})
+            assert_refused(op, arguments, {name: tensor.to(dtype)}, TypeError)
         for reshaped in (tensor[None], tensor[0], tensor.flatten()[0]):
             assert_refused(op, arguments, {name: reshaped})
 
@@ -161,4 +165,4 @@ def test_packed_weights_at_an_odd_address(case):
 @pytest.mark.parametrize("count", [0, -1, 1025])
 def test_thread_counts_out_of_range(count):
     with pytest.raises(ValueError, match="threads must be"):
-        ops.set_threads(count)
+        call(ops.set_threads, count)

@@ -38,7 +38,7 @@ def cpu(monkeypatch):
 )
 def test_the_fastest_set_that_the_cpu_has_is_chosen(cpu, machine, features, expected):
     cpu(machine, features)
-    assert loading.choose_isa().name == expected
+    assert loading.allowed_isas()[0].name == expected
 
 
 def test_pytorch_knows_every_feature_that_is_asked_about():
@@ -102,6 +102,24 @@ def test_a_wheels_kernels_are_used_unless_there_are_flags_to_honour(load, tmp_pa
     assert "-DOWN" in load()
 
 
-def test_flags_that_would_change_the_bits_are_refused(tmp_path):
+def test_the_next_set_serves_if_a_wheel_lacks_the_fastest(cpu, load, tmp_path, monkeypatch):
+    cpu("x86_64", f"{AVX2} avx_vnni")
+    monkeypatch.setattr(loading, "shipped_library", lambda isa: tmp_path / isa.name)
+    for name in "avx512", "avx2", "generic":
+        (tmp_path / name).touch()
+    with pytest.raises(BuildError, match="/avx2: "):
+        loading.load_kernels(tmp_path)
+    monkeypatch.setenv("LOCKSTEP_ISA", "avx-vnni")
+    assert "-mavxvnni" in load()
+
+
+def test_a_target_among_the_flags_replaces_the_chosen_one(cpu, load, monkeypatch):
+    cpu("x86_64", f"{AVX2} avx_vnni")
+    monkeypatch.setenv("LOCKSTEP_CXXFLAGS", "-march=haswell")
+    assert {flag for flag in load() if flag.startswith("-m")} == {"-march=haswell"}
+
+
+@pytest.mark.parametrize("flag", ["-ffast-math", "-ffinite-math-only"])
+def test_flags_that_would_change_the_bits_are_refused(tmp_path, flag):
     with pytest.raises(BuildError, match="would change the kernels' results"):
-        build.build("it", [build.SOURCES / "convolution.cpp"], tmp_path / "built", ["-ffast-math"], [])
+        build.build("it", [build.SOURCES / "convolution.cpp"], tmp_path / "built", [flag], [])

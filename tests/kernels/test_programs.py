@@ -2,10 +2,13 @@
 
 import sys
 import threading
+from functools import partial
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+
+from lockstep.kernels.library import call
 
 pytestmark = pytest.mark.usefixtures("kernels")
 ops = torch.ops.lockstep
@@ -17,7 +20,7 @@ def program(weight, **changes):
         "tensors": [weight], "integers": [], "numbers": [0.1], "inputs": 2, "outputs": [6, 7],
         "ops": ["cpu_norm", "cpu_select", "cpu_norm"], "operands": [3, 1, 0, 2, 0, 5, 4, 6, 1, 0, 2, 6],
     }  # fmt: skip
-    return ops.open_program(**description | changes)
+    return call(partial(ops.open_program, **description | changes))
 
 
 def test_a_program_serves_every_size_and_keeps_its_results_apart():
@@ -37,7 +40,6 @@ def test_inputs_are_checked_as_by_the_ops():
     expected = ops.run_program(number, [x, rows])
     for inputs, message in [
         ([x], "takes 2 inputs"),
-        ([x.double(), rows], "x must be float32"),
         ([x[:, :8], rows], "weight must have shape"),
         ([x, rows + 2], "row 3 is outside"),
         ([x.to("meta"), rows], "dense CPU tensors"),
@@ -45,7 +47,9 @@ def test_inputs_are_checked_as_by_the_ops():
         ([x.view(1, 1, 1, 1, 3, 9), rows], "more than 5 dimensions"),
     ]:
         with pytest.raises(ValueError, match=message):
-            ops.run_program(number, inputs)
+            call(ops.run_program, number, inputs)
+    with pytest.raises(TypeError, match=r"^x must be float32"):
+        call(ops.run_program, number, [x.double(), rows])
     torch.testing.assert_close(ops.run_program(number, [x.T.contiguous().T, rows]), expected, atol=0, rtol=0)
 
 
@@ -66,14 +70,14 @@ def test_a_program_holds_its_tensors_until_it_is_closed_and_no_others():
     number = program(weight)
     results = ops.run_program(number, [x, torch.tensor([0])])
     with pytest.raises(ValueError):
-        ops.cpu_norm(x, weight, x, 0.1, x)
+        call(ops.cpu_norm, x, weight, x, 0.1, x)
     held, *passing = (StorageWeakRef(tensor.untyped_storage()) for tensor in (weight, x, *results))
     del weight, x, results
     assert not held.expired() and all(each.expired() for each in passing)
     ops.close_program(number)
     assert held.expired()
     with pytest.raises(ValueError, match="not open"):
-        ops.run_program(number, [])
+        call(ops.run_program, number, [])
 
 
 def test_a_running_program_does_not_hold_the_gil():

@@ -77,11 +77,13 @@ class _Recorder(TorchFunctionMode):
             if (name := resolve_name(function)) in _QUESTIONS:
                 return function(*arguments)
             raise RuntimeError(f"a replayed step may call only Lockstep's operators, and this one calls {name}")
+        if keywords or len(arguments) != len(function._schema.arguments):
+            raise RuntimeError(f"a replayed step must give {function} all of its arguments, by position")
         result = function(*arguments)
         given = tuple(self.variables.get(each, each) if isinstance(each, Tensor) else each for each in arguments)
         self.calls.append(Call(function, given, tuple(map(self.name, as_tuple(result)))))
         return result
 
 
-def as_tuple(result: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return (result,) if isinstance(result, Tensor) else tuple(result)
+def as_tuple(result: Tensor | Sequence[Tensor] | None) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else tuple(result or ())

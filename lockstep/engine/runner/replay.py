@@ -16,6 +16,7 @@ from torch import Tensor
 from lockstep.engine.runner.passes import Buffers
 from lockstep.engine.runner.recording import Call, Recording, Variable, as_tuple, record
 from lockstep.engine.runner.step import PLAIN_OUTPUTS, StepFunction
+from lockstep.kernels import library
 from lockstep.models.inputs import Size, StepInputs
 
 
@@ -102,7 +103,7 @@ class _Program:
         weakref.finalize(self, torch.ops.lockstep.close_program, self._number)
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        return self._run(self._number, inputs)
+        return library.call(self._run, self._number, inputs)
 
 
 def _operands(call: Call) -> Iterator[tuple[type | None, Any]]:

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lockstep.kernels.cpu.isas import Isa
+from lockstep.kernels.cpu.isas import GENERIC, Isa
 from lockstep.support.errors import BuildError
 
 SOURCES = Path(__file__).with_name("csrc")
+FLAGS = ("-std=c++20", "-O2", "-fno-math-errno", "-fPIC", "-fvisibility=hidden", "-pthread")
 # Left to itself a compiler fuses multiplies and adds differently in each tile shape, which changes the bits.
-FLAGS = ("-std=c++20", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden", "-pthread")
+_NO_FUSING = "-ffp-contract=off"
 
 
 def shipped_library(isa: Isa, folder: Path = SOURCES.parent) -> Path:
@@ -23,8 +24,10 @@ def shipped_library(isa: Isa, folder: Path = SOURCES.parent) -> Path:
 
 
 def build_kernels(isa: Isa, target: Path, flags: Sequence[str] = ()) -> None:
-    """Later flags win, so `flags` can choose another instruction set or add a sanitizer."""
-    build("the C++ kernels", list(SOURCES.rglob("*.cpp")), target, [*isa.flags, *flags], ["-shared", "-ldl"])
+    """`flags` can add a sanitizer, for example. If they name a target of their own, that replaces the one of `isa`."""
+    has_target = isa is not GENERIC and any(flag.startswith(("-march=", "-mcpu=")) for flag in flags)
+    flags = flags if has_target else [*isa.flags, *flags]
+    build("the C++ kernels", list(SOURCES.rglob("*.cpp")), target, flags, ["-shared", "-ldl"])
 
 
 def build(
@@ -32,7 +35,7 @@ def build(
     compiler: str | None = None,
 ) -> None:  # fmt: skip
     """Compile `sources` side by side and link them, or raise a `BuildError` that names `what`."""
-    command = [compiler or find_compiler(), *FLAGS, *flags]
+    command = [compiler or find_compiler(), *FLAGS, *flags, _NO_FUSING]
     with (
         tempfile.TemporaryDirectory(dir=target.parent) as folder,
         ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,

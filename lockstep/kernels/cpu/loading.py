@@ -39,7 +39,7 @@ def load_kernels(cache_dir: str | os.PathLike[str] | None = None, announce: Anno
     global _loaded
     with _lock:
         if _loaded is None:
-            _loaded = _open(_find_or_build(choose_isa(), cache_dir, announce))
+            _loaded = _open(_find_or_build(allowed_isas(), cache_dir, announce))
 
 
 def loaded_isa() -> str | None:
@@ -52,13 +52,15 @@ def runnable_isas() -> list[Isa]:
     return [isa for isa in isas_of_this_architecture() if isa.runs_on(torch.cpu.get_capabilities())]
 
 
-def choose_isa() -> Isa:
+def allowed_isas() -> list[Isa]:
+    """Those that this CPU has, or the one of them that LOCKSTEP_ISA names."""
     runnable = runnable_isas()
-    name = os.environ.get("LOCKSTEP_ISA") or runnable[0].name
+    if not (name := os.environ.get("LOCKSTEP_ISA")):
+        return runnable
     check_choice("LOCKSTEP_ISA", name, tuple(ISAS))
     if ISAS[name] not in runnable:
         raise ValueError(f"LOCKSTEP_ISA is {name}, but this CPU has only {', '.join(isa.name for isa in runnable)}")
-    return ISAS[name]
+    return [ISAS[name]]
 
 
 def extra_flags() -> list[str]:
@@ -72,10 +74,11 @@ def open_library(path: Path, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
         raise BuildError(f"compiled code could not be loaded: {error}") from error
 
 
-def _find_or_build(isa: Isa, cache_dir: str | os.PathLike[str] | None, announce: Announce) -> Path:
-    flags = extra_flags()
-    if not flags and shipped_library(isa).exists():
-        return shipped_library(isa)
+def _find_or_build(isas: list[Isa], cache_dir: str | os.PathLike[str] | None, announce: Announce) -> Path:
+    isa, flags = isas[0], extra_flags()
+    shipped = [path for path in map(shipped_library, isas) if path.exists()]  # An old compiler may have left one out.
+    if shipped and not flags:
+        return shipped[0]
     sources = [*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h")]
     key = fingerprint(sources, compiler_name(), FLAGS, isa.flags, flags)
     artifact = Artifact(cache_folder(cache_dir), f"kernels-{key}", ".so")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lockstep.kernels.formats.quantized import BITS, GROUP, Quantized
-from lockstep.kernels.library import Backend, declare
+from lockstep.kernels.library import Backend, call, declare
 from lockstep.support.sizes import divide_up, round_up
 
 DENSE_FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -84,7 +84,7 @@ class PanelMatrix(Matrix):
     def pack(self, packed: bool = True) -> None:
         if self.codebooks is not None and not self.data.is_meta:
             op = torch.ops.lockstep.cpu_pack.default
-            self.spare_bytes = int(op(self.data, self.codebooks, self.rows, self.columns, packed))
+            self.spare_bytes = int(call(op, self.data, self.codebooks, self.rows, self.columns, packed))
 
     def _empty(self, width: int, dtype: torch.dtype, is_scales: bool = False) -> Tensor:
         panel = _PANEL if self.format in BITS else _STRIP
@@ -114,7 +114,7 @@ class PanelMatrix(Matrix):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.codebooks is not None and self.spare_bytes:
             plain = destination[prefix + "data"] = self.data.clone()
-            torch.ops.lockstep.cpu_pack.default(plain, self.codebooks.clone(), self.rows, self.columns, False)
+            call(torch.ops.lockstep.cpu_pack.default, plain, self.codebooks.clone(), self.rows, self.columns, False)
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         self.pack(False)

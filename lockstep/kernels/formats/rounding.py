@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.formats.quantized import BITS, GROUP, Quantized, in_groups
-from lockstep.kernels.library import Backend, declare
+from lockstep.kernels.library import Backend, call, declare
 from lockstep.support.sizes import divide_up
 
 # The levels that a group's largest value is tried at. It goes to the negative side, which has one level more.
@@ -23,7 +23,8 @@ def quantize(values: Tensor, format: str, name: str, backend: Backend = "referen
     """Round `values` `[rows, columns]`. Each group gets the scale, among a few, with the least squared error."""
     if backend == "cpu":
         wide = values.to("cpu", torch.float32)
-        codes, scales = torch.ops.lockstep.cpu_quantize(wide, BITS[format], wide.new_tensor(_EXTREME_LEVELS[format]))
+        levels = wide.new_tensor(_EXTREME_LEVELS[format])
+        codes, scales = call(torch.ops.lockstep.cpu_quantize.default, wide, BITS[format], levels)
     else:
         codes, scales = _reference(values, format)
     if not scales.isfinite().all():

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep.kernels.library import Backend, declare, library
+from lockstep.kernels.library import Backend, call, declare, library
 from lockstep.support.sizes import divide_up
 
 PAGE = 16  # Tokens per page.
@@ -39,7 +39,7 @@ class Heads(NamedTuple):
 def rotation(positions: Tensor, frequencies: Tensor, scale: float, *, backend: Backend) -> Tensor:
     """Rope's scaled cosines and then sines, float32 `[tokens, 2 * frequencies]`."""
     if backend == "cpu":
-        return torch.ops.lockstep.cpu_rotation.default(positions, frequencies, scale)
+        return call(torch.ops.lockstep.cpu_rotation.default, positions, frequencies, scale)
     angles = positions[:, None].float() * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
@@ -64,7 +64,7 @@ def attention(
     A token that sees a key or value too large for the cache's type gives no finite result.
     """
     op = getattr(torch.ops.lockstep, f"{backend}_attention").default
-    return op(qkv, keys, values, tables, layer, places, rotation, mask, *heads)
+    return call(op, qkv, keys, values, tables, layer, places, rotation, mask, *heads)
 
 
 def split_heads(qkv: Tensor, heads: Heads, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ is scratch, which the reference fills with what nobody asked for.
 import torch
 from torch import Tensor
 
-from lockstep.kernels.library import Backend, declare, library
+from lockstep.kernels.library import Backend, call, declare, library
 
 READ, WRITE = range(2)
 NONE, ZEROS = -1, -2
@@ -29,7 +29,7 @@ def convolution(
     `weight` is `[channels, 1, taps]`, oldest tap first, and `state` is `[layers, snapshots, taps - 1, channels]`.
     """
     op = torch.ops.lockstep.cpu_convolution if backend == "cpu" else torch.ops.lockstep.reference_convolution
-    return op.default(x, weight, bias, state, layer, handovers)
+    return call(op.default, x, weight, bias, state, layer, handovers)
 
 
 def _reference(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, layer: int, handovers: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lockstep.kernels.library import Backend, declare
+from lockstep.kernels.library import Backend, call, declare
 
 
 def divergences(logprobs: Tensor, *, backend: Backend) -> Tensor:
@@ -12,7 +12,7 @@ def divergences(logprobs: Tensor, *, backend: Backend) -> Tensor:
     This is the reverse of the textbook Jensen-Shannon divergence, as transformers had it. The result is `[rows - 1]`.
     """
     if backend == "cpu":
-        return torch.ops.lockstep.cpu_divergences.default(logprobs)
+        return call(torch.ops.lockstep.cpu_divergences.default, logprobs)
     first, others = logprobs[:1], logprobs[1:]
     mean = ((first.exp() + others.exp()) * 0.5).clamp(min=1e-37)
     return ((2 * mean.log() - first - others) * mean).sum(dim=1)

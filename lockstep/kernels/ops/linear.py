@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
 from lockstep.kernels.formats.quantized import BITS, dequantize, round_activations
-from lockstep.kernels.library import declare
+from lockstep.kernels.library import call, declare
 from lockstep.kernels.ops.norm import Norm, normalize
 
 # They are in the order of `Activation` in csrc/kernels.h.
@@ -44,7 +44,8 @@ def linear(
     if x.shape[-1] != matrix.columns:
         raise ValueError(f"x has {x.shape[-1]} columns, but the matrix has {matrix.columns}")
     if isinstance(matrix, PanelMatrix):
-        return torch.ops.lockstep.cpu_linear.default(
+        return call(
+            torch.ops.lockstep.cpu_linear.default,
             x, *matrix.operands(), *(norm or (None, None, 0.0)),
             bias, _ACTIVATION_CODES[activation], gated, softcap, residual,
         )  # fmt: skip

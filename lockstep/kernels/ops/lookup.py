@@ -5,13 +5,13 @@ from torch import Tensor
 
 from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
 from lockstep.kernels.formats.quantized import BITS, dequantize
-from lockstep.kernels.library import Backend, declare
+from lockstep.kernels.library import Backend, call, declare
 
 
 def embed(matrix: Matrix, ids: Tensor, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
     """`residual + scale * matrix[ids]` as float32 `[tokens, columns]`, for int64 `ids` `[tokens]`."""
     if isinstance(matrix, PanelMatrix):
-        return torch.ops.lockstep.cpu_embed.default(ids, *matrix.operands(), matrix.columns, scale, residual)
+        return call(torch.ops.lockstep.cpu_embed.default, ids, *matrix.operands(), matrix.columns, scale, residual)
     rows = matrix.data.index_select(0, ids)
     if matrix.scales is not None:
         rows = dequantize(rows, matrix.scales.index_select(0, ids), BITS[matrix.format], matrix.columns)
@@ -21,7 +21,7 @@ def embed(matrix: Matrix, ids: Tensor, scale: float = 1.0, residual: Tensor | No
 
 def select(x: Tensor, rows: Tensor, *, backend: Backend) -> Tensor:
     """`x[rows]`. As an op of our own it leaves Inductor no loop to generate, which shortens the build."""
-    return torch.ops.lockstep.cpu_select.default(x, rows) if backend == "cpu" else x.index_select(0, rows)
+    return call(torch.ops.lockstep.cpu_select.default, x, rows) if backend == "cpu" else x.index_select(0, rows)
 
 
 @declare(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lockstep.kernels.library import Backend, declare
+from lockstep.kernels.library import Backend, call, declare
 
 
 class Norm(NamedTuple):
@@ -20,7 +20,7 @@ class Norm(NamedTuple):
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None, *, backend: Backend) -> Tensor:
     """Normalise each row of `x` `[rows, dim]` and add `residual`."""
     if backend == "cpu":
-        return torch.ops.lockstep.cpu_norm.default(x, *norm, residual)
+        return call(torch.ops.lockstep.cpu_norm.default, x, *norm, residual)
     if norm.bias is None:
         x = functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
     else:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.kernels.library import Backend, declare
+from lockstep.kernels.library import Backend, call, declare
 from lockstep.kernels.ops.noise import exponential_noise
 
 # The columns of `Draw.logprobs`, and the first three of `Draw.summary`.
@@ -68,7 +68,7 @@ def sample(
     if backend == "cpu" and logits.dtype in (torch.bfloat16, torch.float16):
         logits = logits.float()
     op = getattr(torch.ops.lockstep, f"{backend}_sample").default
-    return Draw(*op(logits, settings, counters, q, first_token))
+    return Draw(*call(op, logits, settings, counters, q, first_token))
 
 
 def sample_rows(logits: Tensor, rows: Sequence[tuple[Sampling, int]], backend: Backend) -> Draw:

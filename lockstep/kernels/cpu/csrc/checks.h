@@ -10,7 +10,7 @@ namespace lockstep {
 constexpr int64_t kAny = -1;
 
 inline void check_shape(const Tensor& tensor, const char* name, Type type, const Shape& shape) {
-  require(tensor.type == type, name, " must be ", type, ", not ", tensor.type);
+  require_type(tensor.type == type, name, " must be ", type, ", not ", tensor.type);
   const auto fits = [](int64_t expected, int64_t size) { return expected == kAny || expected == size; };
   require(std::ranges::equal(shape, tensor.shape, fits), name, " must have shape ", shape, " (-1 is any size), not ",
           tensor.shape);
@@ -61,7 +61,7 @@ class Input {
 
 // The dense formats and their types are in the same order.
 inline Format dense_format(const Tensor& tensor, const char* name) {
-  require(tensor.type <= Type::kHalf, name, " must be float32, bfloat16 or float16, not ", tensor.type);
+  require_type(tensor.type <= Type::kHalf, name, " must be float32, bfloat16 or float16, not ", tensor.type);
   return Format(tensor.type);
 }
 
@@ -90,7 +90,7 @@ inline Matrix checked_matrix(const Tensor& data, OptionalTensor scales, Optional
     matrix.data = in_place(data, "weights", Type(format), {kPlanes, strips, words / kPlanes, kStrip, 1});
   }
   if (codebooks) {
-    require(matrix.format == Format::kBFloat, "only bfloat16 weights have codebooks");
+    require_type(matrix.format == Format::kBFloat, "only bfloat16 weights have codebooks");
     require(columns % kOctet == 0, "weights with codebooks need a multiple of 8 columns, not ", columns);
     constexpr int64_t kWords = sizeof(Codebook) / 4;
     matrix.codebooks = static_cast<Codebook*>(in_place(*codebooks, "codebooks", Type::kInt32, {strips, kWords}));

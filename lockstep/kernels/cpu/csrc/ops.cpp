@@ -207,7 +207,7 @@ std::span<const Op> all_ops() { return kOps; }
 
 const Op& find_op(std::string_view name) {
   const Op* op = std::ranges::find(kOps, name, &Op::name);
-  if (op == std::end(kOps)) refuse("there is no C++ op ", std::string(name));
+  if (op == std::end(kOps)) refuse("ValueError", "there is no C++ op " + std::string(name));
   return *op;
 }
 

@@ -7,7 +7,6 @@
 #include <span>
 #include <stdexcept>
 #include <string>
-#include <type_traits>
 
 namespace lockstep {
 
@@ -18,6 +17,11 @@ constexpr int64_t size_of(Type type) {
   return sizes[int(type)];
 }
 
+// `call` in kernels/library.py raises this in Python as an error of the type that `kind` names.
+[[noreturn, gnu::noinline]] inline void refuse(const char* kind, const std::string& message) {
+  throw std::invalid_argument(kind + (": " + message));
+}
+
 // Sizes, or strides.
 class Shape {
  public:
@@ -26,7 +30,7 @@ class Shape {
   Shape() = default;
   Shape(std::initializer_list<int64_t> sizes) : Shape(std::span(sizes.begin(), sizes.size())) {}
   explicit Shape(std::span<const int64_t> sizes) : rank_(sizes.size()) {
-    if (sizes.size() > kMostDimensions) throw std::invalid_argument("no op takes a tensor of more than 5 dimensions");
+    if (sizes.size() > kMostDimensions) refuse("ValueError", "no op takes a tensor of more than 5 dimensions");
     std::copy(sizes.begin(), sizes.end(), sizes_);
   }
 
@@ -83,14 +87,18 @@ inline std::string to_text(const Shape& shape) {
 }
 
 template <class... Parts>
-[[noreturn, gnu::noinline, gnu::cold]] void refuse(Parts... parts) {
-  throw std::invalid_argument((to_text(parts) + ...));
-}
+[[gnu::noinline, gnu::cold]] std::string join(Parts... parts) { return (to_text(parts) + ...); }
 
-// Unless `holds`, throws the parts as a message. Python sees a ValueError.
+// Unless `holds`, these refuse with the parts as a message.
+
 template <class... Parts>
 [[gnu::always_inline]] inline void require(bool holds, const Parts&... parts) {
-  if (!holds) refuse(parts...);
+  if (!holds) refuse("ValueError", join(parts...));
+}
+
+template <class... Parts>
+[[gnu::always_inline]] inline void require_type(bool holds, const Parts&... parts) {
+  if (!holds) refuse("TypeError", join(parts...));
 }
 
 }  // namespace lockstep

@@ -11,8 +11,8 @@
 #include <cstring>
 #include <limits>
 
-#if defined(__FAST_MATH__)
-#error "-ffast-math would change the kernels' results"
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) || __FINITE_MATH_ONLY__
+#error "-ffast-math and its parts would change the kernels' results"
 #endif
 
 #if defined(LOCKSTEP_GENERIC)

@@ -16,7 +16,7 @@ const Torch* torch;
 
 void* find_in_torch(const char* name) {
   void* address = dlsym(torch_library, name);
-  require(address, "this PyTorch has no function ", name);
+  if (!address) throw std::runtime_error(join("this PyTorch has no function ", name));
   return address;
 }
 
@@ -52,7 +52,9 @@ void* TorchResults::allocate(const Shape& shape, Type type) {
   Handle handle;
   void* data;
   const Shape strides = shape.contiguous_strides();
-  torch->new_tensor(shape.rank(), shape.begin(), strides.begin(), torch->types[int(type)], torch->cpu, 0, &handle);
+  const int32_t own_type = torch->types[int(type)];
+  if (torch->new_tensor.address(shape.rank(), shape.begin(), strides.begin(), own_type, torch->cpu, 0, &handle))
+    throw std::runtime_error(join("there is not enough memory for a ", type, " tensor of shape ", shape));
   tensors.push_back(OwnedTensor(handle));
   torch->data(handle, &data);
   return data;
