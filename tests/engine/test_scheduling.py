@@ -105,7 +105,7 @@ PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.1, "no_repeat_ngr
     ("beams", "fields"), [(4, {"stop": "never comes"}), (4, PENALTIES), (0, PENALTIES)], ids=["stop", "beams", "plain"]
 )
 def test_the_cost_of_a_history_is_linear_in_its_length(load, tiny, beams, fields):
-    engine = load(tiny(max_position_embeddings=512), enable_prefix_caching=False)
+    engine = load(tiny(max_position_embeddings=512), compile="eager", enable_prefix_caching=False)
 
     def generate(length):
         params = greedy(length, **fields)
