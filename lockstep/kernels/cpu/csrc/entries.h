@@ -31,7 +31,7 @@ struct Entries {
   template <class Body>
   LOCKSTEP_INLINE void for_each_run(int64_t begin, int64_t end, float floor, const Body& body) const {
     for (int64_t start = begin; start < end; start += kRun)
-      if (!maxima || lanes_at_least(read<Wide>(maxima + start / kRun * kWidth).maxima(), splat(floor)))
+      if (!maxima || lanes_at_least(Wide(maxima + start / kRun * kWidth).maxima(), splat(floor)))
         body(start, std::min(end, start + kRun));
   }
 

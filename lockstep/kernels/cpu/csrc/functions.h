@@ -69,7 +69,7 @@ inline void normalize_row(const float* x, int64_t size, const Norm& norm, float*
     const Floats centered = load_some(x + i, size - i, mean) - mean;
     return fma(centered, centered, squares);
   };
-  const float scale = 1 / std::sqrt(Wide(0).update(0, size, add_square).sum() / size + norm.eps);
+  const float scale = 1 / std::sqrt(Wide(0.f).update(0, size, add_square).sum() / size + norm.eps);
   for (int64_t i = 0; i < size; i += kLanes) {
     Floats y = (load_some(x + i, size - i) - mean) * scale * load_some(norm.weight + i, size - i);
     if (norm.bias) y += load_some(norm.bias + i, size - i);

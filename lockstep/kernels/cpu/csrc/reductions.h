@@ -15,16 +15,25 @@ constexpr int kWidth = 16, kWideVectors = kWidth / kLanes;
 struct Wide {
   Floats vectors[kWideVectors];
 
-  Wide() = default;
   LOCKSTEP_INLINE explicit Wide(float start) {
     LOCKSTEP_UNROLL
     for (Floats& lanes : vectors) lanes = splat(start);
   }
 
+  LOCKSTEP_INLINE explicit Wide(const float* source) {
+    LOCKSTEP_UNROLL
+    for (int vector = 0; vector < kWideVectors; ++vector) vectors[vector] = load(source + vector * kLanes);
+  }
+
+  LOCKSTEP_INLINE void store_to(float* target) const {
+    LOCKSTEP_UNROLL
+    for (int vector = 0; vector < kWideVectors; ++vector) store(target + vector * kLanes, vectors[vector]);
+  }
+
   // Replaces the lanes with `step(lanes, i)` for each vector of a row, where `i` is the index of its first value.
   // `begin` is a multiple of 16. The last vector may reach past `end`, but none starts there.
   template <class Step>
-  LOCKSTEP_INLINE Wide& update(int64_t begin, int64_t end, const Step& step) {
+  LOCKSTEP_INLINE Wide update(int64_t begin, int64_t end, const Step& step) && {
     for (int64_t i = begin; i < end; i += kWidth) {
       LOCKSTEP_UNROLL
       for (int vector = 0; vector < kWideVectors; ++vector)
@@ -48,7 +57,7 @@ struct Wide {
 // The sum of `term(i)` over the vectors from `begin` to `end`. Lanes past `end` must be 0.
 template <class Term>
 LOCKSTEP_INLINE float sum_of(int64_t begin, int64_t end, const Term& term) {
-  return Wide(0).update(begin, end, [&](Floats sums, int64_t i) { return sums + term(i); }).sum();
+  return Wide(0.f).update(begin, end, [&](Floats sums, int64_t i) { return sums + term(i); }).sum();
 }
 
 }  // namespace lockstep

@@ -130,7 +130,7 @@ float find_maxima(const Entries row, float* maxima) {
         invalid |= x != x;
         return max(x, lanes);
       });
-      write(maxima + start / kRun * kWidth, largest);
+      largest.store_to(maxima + start / kRun * kWidth);
       peaks = max(largest.maxima(), peaks);
     });
     return max_lane(invalid ? splat(kInfinity) : peaks) + 0.f;  // Which of -0 and 0 wins depends on the width.
