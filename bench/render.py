@@ -75,7 +75,7 @@ def _setups(stored: dict[str, dict[str, dict]]) -> list[str]:
         for entry in models.values():
             names[_describe(entry["setup"])][f"`{name}`"] = None
     usual, *others = sorted(names, key=lambda setup: -len(names[setup]))
-    return [usual, *(f"For {', '.join(names[setup])}: {setup}" for setup in others)]
+    return [usual, *(f"{', '.join(names[setup])}: {setup}" for setup in others)]
 
 
 def _instruction_sets(entries: list[dict]) -> str:

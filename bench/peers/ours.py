@@ -23,7 +23,7 @@ class Lockstep:
 
     @staticmethod
     def instruction_set() -> str:
-        return loaded_isa()
+        return loaded_isa().upper()
 
     def stats(self) -> dict[str, Any]:
         return self.engine.stats()
