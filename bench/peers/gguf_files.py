@@ -8,13 +8,12 @@ import llama_cpp
 
 from bench.material import converted, folder, text_config
 
-FILE_TYPES = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
 # llama.cpp wants vectors in float32, and these matrices too: learned positions, routers and convolutions.
 FLOAT32_MATRICES = ("position_embd.weight", "ffn_gate_inp.weight", "ssm_conv1d.weight")
 
 
 def gguf_file(model: str, weights: str) -> Path:
-    """F16, or what llama.cpp's quantiser makes of it with its defaults."""
+    """F16, or what llama.cpp's quantiser makes of it by default for a file type, such as Q8_0, Q4_K_M or IQ4_XS."""
     path = converted(model, f"{weights}.gguf")
     if path.exists():
         return path
@@ -23,7 +22,7 @@ def gguf_file(model: str, weights: str) -> Path:
         subprocess.run([sys.executable, "-m", __name__, folder(model), partial], check=True)
     else:
         params = llama_cpp.llama_model_quantize_default_params()
-        params.ftype = FILE_TYPES[weights]
+        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{weights}")
         if llama_cpp.llama_model_quantize(bytes(gguf_file(model, "F16")), bytes(partial), params):
             raise RuntimeError(f"llama.cpp could not quantise {model} to {weights}")
     return partial.rename(path)
