@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lockstep.models.checkpoint import mxfp4
+from lockstep.models.checkpoint.fp8 import Fp8Weights
 from lockstep.models.checkpoint.hub import Repository, Token, check_revision, check_token, local_folder
 from lockstep.models.checkpoint.live import LiveCheckpoint
 from lockstep.models.checkpoint.source import Checkpoint
@@ -29,7 +30,8 @@ class FolderCheckpoint(Checkpoint):
         self.config = read_json(folder / "config.json")
         files = open_weight_files(folder)
         self.metadata = {key: value for file in files for key, value in file.metadata.items()}
-        self.entries = mxfp4.widened_entries({name: entry for file in files for name, entry in file.entries.items()})
+        self._fp8 = Fp8Weights({name: entry for file in files for name, entry in file.entries.items()}, self.config)
+        self.entries = mxfp4.widened_entries(self._fp8.entries)
         self._files = {tensor_name: file for file in files for tensor_name in file.entries}
 
     def generation_config(self) -> dict[str, Any]:
@@ -40,7 +42,10 @@ class FolderCheckpoint(Checkpoint):
 
     def _read(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor:
         if tensor_name not in self._files:
-            return mxfp4.read_widened(self._read, tensor_name, self.shape(tensor_name), index)
+            return mxfp4.read_widened(self._read_stored, tensor_name, self.shape(tensor_name), index)
+        return self._fp8.read(self._read_stored, tensor_name, index)
+
+    def _read_stored(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor:
         return self._files[tensor_name].read(tensor_name, index)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lockstep.models.checkpoint.fp8 import Fp8Weights
 from lockstep.models.checkpoint.hub import Token
 from lockstep.models.checkpoint.source import Checkpoint, Entry
 from lockstep.models.checkpoint.tokenizer_sources import tokenizer_folder
@@ -35,7 +36,9 @@ class LiveCheckpoint(Checkpoint):
         for name, tensor in self._tensors.items():
             if problem := _problem(name, tensor):
                 raise CheckpointError(f"{self.name}: tensor {name} {problem}")
-        self.entries = {name: Entry(tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors.items()}
+        stored = {name: Entry(tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors.items()}
+        self._fp8 = Fp8Weights(stored, self.config)
+        self.entries = self._fp8.entries
 
     def generation_config(self) -> dict[str, Any]:
         return self._generation_config
@@ -51,6 +54,9 @@ class LiveCheckpoint(Checkpoint):
             return None
 
     def _read(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor:
+        return self._fp8.read(self._read_stored, tensor_name, index)
+
+    def _read_stored(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor:
         return self._tensors[tensor_name].detach()[index].cpu()
 
 

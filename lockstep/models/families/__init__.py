@@ -21,6 +21,7 @@ from lockstep.models.families import (
     qwen3_5,
     smollm3,
 )
+from lockstep.models.families.quantization import read_quantization
 from lockstep.models.families.settings import Settings
 from lockstep.support.errors import CheckpointError
 
@@ -75,6 +76,7 @@ def read_architecture(config: dict[str, Any], max_seq_len: int | None = None) ->
     if not isinstance(model_type, str) or model_type not in _READERS | _MULTIMODAL:
         known = ", ".join(sorted(_READERS | _MULTIMODAL))
         raise CheckpointError(f"config.json: model_type {model_type!r} is not one of {known}")
+    read_quantization(config)
     settings = Settings(config, max_seq_len=max_seq_len)
     if model_type in _READERS:
         return _read(settings, model_type)

@@ -25,8 +25,6 @@ _EXPERTS = ExpertNames(("layers.{}.mlp.experts",), as_computed=True)
 
 
 def read_gpt_oss(settings: Settings) -> Architecture:
-    if (quantization := settings.section("quantization_config")) and quantization.get("quant_method") != "mxfp4":
-        settings.fail("quantization_config", "is not supported: of quantised gpt-oss models, only MXFP4 ones load")
     config = llama.read_shape(
         settings,
         _DEFAULTS,

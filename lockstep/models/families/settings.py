@@ -49,7 +49,6 @@ _NEUTRAL: dict[str, Any] = {
     "pruned_heads": {},
     "qk_layernorm": False,
     "quantization": None,
-    "quantization_config": None,
     "query_pre_attn_scalar": None,
     "relative_encoding": False,
     "residual_multiplier": 1,
@@ -109,6 +108,10 @@ class Settings:
 
     def section(self, key: str) -> dict[str, Any]:
         return self._checked(key, {}, "an object", lambda value: isinstance(value, dict))
+
+    def subsection(self, key: str) -> "Settings":
+        """A section whose errors name its keys in full."""
+        return Settings(self.section(key), f"{self._prefix}{key}.")
 
     def choice(self, key: str, default: str, choices: Iterable[str]) -> str:
         names = list(choices)
