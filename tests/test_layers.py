@@ -16,7 +16,7 @@ LAYERS = {
     "": "support kernels text models engine torchtune apps",
     "kernels": "old_torch library formats ops cpu triton backends",
     "models": "config inputs state sharding layers decoder families checkpoint transfers inventory updates loading"
-    " saving random_weights",
+    " recipes saved_formats storage saving random_weights",
     "engine": "cache runner runtime scheduling api tokens methods parallel calls startup stats engine",
 }
 # The apps that may use internal names: `lockstep bench` times single ops and builds models with random weights.

@@ -17,7 +17,8 @@ from lockstep.kernels.ops.convolution import NONE
 from lockstep.kernels.ops.sample import Sampling
 from lockstep.models.decoder import Decoder
 from lockstep.models.inventory import architecture_of
-from lockstep.models.loading import choose_storage, load_decoder
+from lockstep.models.loading import load_decoder
+from lockstep.models.storage import choose_storage
 from lockstep.models.state import CacheSize, CacheTensors
 from lockstep.support.memory import allocate_cache
 

@@ -21,7 +21,7 @@ from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.worker import Worker
 from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
 from lockstep.kernels.formats.matrix import DENSE_FORMATS
-from lockstep.kernels.formats.quantized import BITS
+from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.models.checkpoint.folder import open_checkpoint
 from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.checkpoint.special_ids import special_ids
@@ -29,10 +29,11 @@ from lockstep.models.checkpoint.tokenizer_sources import open_tokenizer, tokeniz
 from lockstep.models.config import Architecture
 from lockstep.models.decoder import Decoder
 from lockstep.models.inventory import architecture_of
-from lockstep.models.loading import choose_storage, load_decoder
+from lockstep.models.loading import load_decoder
 from lockstep.models.sharding.ranks import Ranks
 from lockstep.models.sharding.shard import WHOLE, Shard
 from lockstep.models.state import CacheTensors
+from lockstep.models.storage import choose_storage
 from lockstep.support.cores import usable_cores
 from lockstep.support.memory import allocate_cache, free_memory, release_freed_memory
 from lockstep.support.progress import showing_progress
@@ -180,7 +181,7 @@ def _cache_dtype(choice: str, model: Decoder) -> str:
     weights = model.storage.weights
     if choice != "auto":
         return choice
-    return "fp16" if weights in BITS else weights if model.device.type == "cuda" else "fp32"
+    return "fp16" if weights in SCHEMES else weights if model.device.type == "cuda" else "fp32"
 
 
 def _open_draft(options: LoadOptions, target: Architecture) -> tuple[Checkpoint, Architecture] | None:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.formats.matrix import Matrix
-from lockstep.kernels.formats.quantized import BITS
+from lockstep.kernels.formats.quantized import OWN_SCHEMES, SCHEMES
 from lockstep.models.checkpoint.source import Checkpoint, Entry
 from lockstep.models.config import Architecture, StoredTensor
 from lockstep.models.decoder import Decoder
 from lockstep.models.families import read_architecture
 from lockstep.models.layers.builder import Storage
-from lockstep.models.loading import FORMAT_VERSION, VERSION_KEY, WEIGHTS_KEY, choose_storage
+from lockstep.models.saved_formats import saved_metadata
+from lockstep.models.storage import choose_storage
 from lockstep.models.transfers import CODES, SCALES, shape_of, transpose
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -33,7 +34,7 @@ class RandomCheckpoint(Checkpoint):
     """Weights in the config's dtype, or else bfloat16. They are made on `device`, and are the same on any.
 
     Drawing billions of numbers would take minutes. So each tensor has a short run of them, and its row r starts
-    r places into that run. With `weights` of int8 or int4 the checkpoint passes for a quantised one, which saves
+    r places into that run. With `weights` of int8, int6 or int4 the checkpoint passes for a quantised one, which saves
     quantising it; its values are then other ones.
     """
 
@@ -50,7 +51,7 @@ class RandomCheckpoint(Checkpoint):
                 self._spreads[name] = 0, shape[-2 if stored.transposed else -1] ** -0.5
             else:
                 self._spreads[name] = (0 if name.endswith("bias") else 1 - stored.offset), 0.1
-        if weights in BITS:
+        if weights in OWN_SCHEMES:
             self._pass_for_quantized(architecture, weights, device)
         *starts, size = accumulate((sum(entry.shape) for entry in self.entries.values()), initial=0)
         self._starts = dict(zip(self.entries, starts, strict=True))
@@ -59,7 +60,7 @@ class RandomCheckpoint(Checkpoint):
     def _pass_for_quantized(self, architecture: Architecture, weights: str, device: torch.device) -> None:
         storage = choose_storage(self, architecture, weights, "reference", device)
         parts = Decoder(architecture.config, storage).parts
-        self.metadata = {VERSION_KEY: str(FORMAT_VERSION), WEIGHTS_KEY: weights}
+        formats = {}
         for stored in architecture.tensors:
             name, matrix = stored.names[0], parts[stored.parts[0]].target
             if isinstance(matrix, Matrix) and matrix.scales is not None:
@@ -68,10 +69,12 @@ class RandomCheckpoint(Checkpoint):
                 self.entries[name + CODES] = Entry((*rows, matrix.data.shape[1]), torch.uint8)
                 self.entries[name + SCALES] = Entry((*rows, matrix.scales.shape[1]), torch.float16)
                 self._spreads[name + CODES] = 128, 32
-                self._spreads[name + SCALES] = 0, matrix.columns**-0.5 * 8 / 2 ** BITS[matrix.format]
+                self._spreads[name + SCALES] = 0, matrix.columns**-0.5 * 4 / SCHEMES[matrix.format].offset
+                formats[name] = matrix.format
+        self.metadata = saved_metadata(weights, formats)
 
     def _read(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor:
-        (shape, dtype), (mean, deviation) = self.entries[tensor_name], self._spreads[tensor_name]
+        (shape, dtype, _), (mean, deviation) = self.entries[tensor_name], self._spreads[tensor_name]
         numbers = self._numbers.as_strided(shape, [1] * len(shape), self._starts[tensor_name])[index]
         values = numbers * deviation + mean
         return (values.clamp_(0, 255) if dtype == torch.uint8 else values).to(dtype)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lockstep.kernels.backends import resolve_backend
 from lockstep.kernels.formats.matrix import Matrix
-from lockstep.kernels.formats.quantized import BITS
+from lockstep.kernels.formats.quantized import OWN_SCHEMES
 from lockstep.kernels.formats.rounding import quantize
 from lockstep.models.checkpoint.companions import copy_companions
 from lockstep.models.checkpoint.folder import open_folder
@@ -25,7 +25,8 @@ from lockstep.models.checkpoint.tokenizer_sources import TokenizerSource
 from lockstep.models.config import StoredTensor
 from lockstep.models.decoder import Decoder
 from lockstep.models.inventory import architecture_of, as_stored, warn_of_unused
-from lockstep.models.loading import FORMAT_VERSION, VERSION_KEY, WEIGHTS_KEY, choose_storage
+from lockstep.models.saved_formats import is_saved, saved_metadata
+from lockstep.models.storage import choose_storage
 from lockstep.models.transfers import CODES, SCALES, Transfer
 from lockstep.support.checks import check_choice
 from lockstep.support.cores import set_torch_threads, usable_cores
@@ -43,9 +44,9 @@ def save_quantized(
     tokenizer: TokenizerSource | None = None,
 ) -> None:
     """Write a folder that `Engine.load` opens with the same bits as `Engine.load(model, weights=weights)`."""
-    check_choice("weights", weights, tuple(BITS))
+    check_choice("weights", weights, tuple(OWN_SCHEMES))
     checkpoint, target = open_folder(model, revision, token), Path(output).expanduser().resolve()
-    if VERSION_KEY in checkpoint.metadata:
+    if is_saved(checkpoint):
         raise ValueError(f"{checkpoint.name} is already quantised")
     if checkpoint.folder.resolve().is_relative_to(target):
         raise ValueError(f"{output} holds the model that is being read, and is never overwritten")
@@ -63,12 +64,12 @@ def save_quantized(
 
     def convert(name: str, stored: StoredTensor) -> dict[str, Tensor]:
         matrix = parts[stored.parts[0]].target
-        if not isinstance(matrix, Matrix) or matrix.format not in BITS:
+        if not isinstance(matrix, Matrix) or matrix.format not in OWN_SCHEMES:
             return {name: checkpoint.read(name).clone(memory_format=torch.contiguous_format)}
         # A stack goes one expert at a time, since it can take gigabytes once it is widened.
         matrices = (checkpoint.read(name, (slice(entry, entry + 1),))[0] for entry in range(stored.stack))
         pieces = [
-            quantize(values.T if stored.transposed else values, matrix.format, name, backend)
+            quantize(values.T if stored.transposed else values, matrix.format, name, backend)[:2]
             for values in (matrices if stored.stack else [checkpoint.read(name)])
         ]
         codes, scales = map(torch.stack, zip(*pieces, strict=True)) if stored.stack else pieces[0]
@@ -80,11 +81,9 @@ def save_quantized(
             converted = track(pool.map(convert, names, names.values()), len(names), "Quantising")
             tensors = {name: tensor for group in converted for name, tensor in group.items()}
         try:
-            save_file(
-                tensors,
-                folder / "model.safetensors",
-                {VERSION_KEY: str(FORMAT_VERSION), WEIGHTS_KEY: weights},
-            )
+            formats = {name: storage.format_of(own.parts[0].removesuffix(".weight")) for name, own in names.items()}
+            formats = {name: format for name, format in formats.items() if name + CODES in tensors}
+            save_file(tensors, folder / "model.safetensors", saved_metadata(weights, formats))
         except SafetensorError as error:
             raise OSError(f"cannot write {output}: {error}") from error
         shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask.

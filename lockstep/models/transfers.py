@@ -1,20 +1,19 @@
 """Copies a checkpoint's tensors, or a trainer's, into a decoder."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels.formats.matrix import Matrix
-from lockstep.kernels.formats.quantized import BITS, GROUP, Quantized
-from lockstep.kernels.formats.rounding import quantize
+from lockstep.kernels.formats.quantized import OWN_SCHEMES, SCHEMES, Quantized, dequantize
+from lockstep.kernels.formats.rounding import ROUNDED_FORMATS, quantize
 from lockstep.models.checkpoint.source import Tensors
 from lockstep.models.config import StoredTensor
 from lockstep.models.layers.builder import Part
 from lockstep.support.sizes import round_up
 
-# A quantised checkpoint holds these two in place of a matrix, never transposed.
+# A saved folder holds these two in place of a matrix, never transposed.
 CODES, SCALES = ".codes", ".scales"
 
 _VALUES_PER_READ = 1 << 18  # The allocator keeps several times this for each loading thread, for good.
@@ -46,20 +45,21 @@ class Transfer:
     def __init__(self, tensors: Tensors, stored: StoredTensor, parts: Mapping[str, Part]) -> None:
         self.tensors, self.stored, self.name = tensors, stored, require_name(tensors, stored)
         self.parts = [parts[name] for name in stored.parts]
-        self.prequantized = self.name not in tensors
-        shape = shape_of(stored, parts)
-        if self.prequantized:
-            groups = round_up(shape[-1], GROUP) // GROUP
-            self._check(self.name + CODES, (*shape[:-1], groups * self._bytes_per_group()), torch.uint8)
-            self._check(self.name + SCALES, (*shape[:-1], groups), torch.float16)
-        else:
-            self._check(self.name, transpose(shape) if stored.transposed else shape)
-
-    def _bytes_per_group(self) -> int:
-        target = self.parts[0].target
-        if not isinstance(target, Matrix) or target.format not in BITS:
-            raise ValueError(f"tensor {self.name} is stored quantised, which this model cannot take")
-        return GROUP * BITS[target.format] // 8
+        self.is_saved = self.name not in tensors  # True if it is stored as codes and scales.
+        shape, target = shape_of(stored, parts), self.parts[0].target
+        format = target.format if isinstance(target, Matrix) else "fp32"
+        if self.is_saved:
+            if format not in ROUNDED_FORMATS:
+                raise ValueError(f"tensor {self.name} is stored quantised, which this model cannot take")
+            for kind, (width, dtype) in SCHEMES[format].layout(shape[-1]).items():
+                self._check(f"{self.name}.{kind}", (*shape[:-1], width), dtype)
+            return
+        self._check(self.name, transpose(shape) if stored.transposed else shape)
+        if format in SCHEMES and format not in (*ROUNDED_FORMATS, tensors.entries[self.name].format):
+            raise ValueError(
+                f"tensor {self.name} cannot be rounded to {format}, which this model has from its file: "
+                f"load the model with weights of {', '.join(OWN_SCHEMES)} or a floating-point format"
+            )
 
     def _check(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> None:
         if name not in self.tensors:
@@ -87,20 +87,41 @@ class Transfer:
                 rows, first = part.rows[done : done + step], part.first_row + done
                 yield part.target, rows, self._read(number, range(first, first + len(rows)))
 
+    def read_floats(self, number: int) -> Tensor:
+        """All of the matrix that is the part of this `number`, as `[outputs, inputs]`."""
+        index, pick = self._locate(number, range(self.parts[number].shape[0]))
+        return pick(self._floats(index, slice(None)))
+
     def _read(self, number: int, rows: range) -> Tensor | Quantized:
         """Some `rows` of the part of this `number`, in the form that its target takes."""
-        part, read = self.parts[number], partial(self._read_rows, number, rows)
+        part, (index, pick) = self.parts[number], self._locate(number, rows)
         if not isinstance(matrix := part.target, Matrix):
-            return read(self.name)
-        start, stop = part.first_column, part.first_column + matrix.columns
-        if self.prequantized:
-            start, stop, size = start // GROUP, round_up(stop, GROUP) // GROUP, self._bytes_per_group()
-            codes = read(self.name + CODES, slice(start * size, stop * size))
-            return Quantized(codes, read(self.name + SCALES, slice(start, stop)))
-        values = read(self.name, slice(start, stop), transposed=self.stored.transposed)
-        return quantize(values, matrix.format, self.name, matrix.backend) if matrix.format in BITS else values
+            return pick(self.tensors.read(self.name, index))
+        columns = slice(part.first_column, part.first_column + matrix.columns)
+        if self.is_saved:
+            scheme = SCHEMES[matrix.format]
+            lead = columns.start % scheme.block
+            spans = scheme.spans(columns.start - lead, columns.stop).items()
+            saved = Quantized(*(pick(self.tensors.read(f"{self.name}.{kind}", (*index, span))) for kind, span in spans))
+            if not lead:
+                return saved
+            values = dequantize(saved, scheme, lead + matrix.columns)[:, lead:]
+        elif self.tensors.entries[self.name].format == matrix.format:
+            stored = self.tensors.read_quantized(self.name, (*index, columns))
+            return Quantized(*(pick(tensor) for tensor in stored if tensor is not None))
+        else:
+            values = pick(self._floats(index, columns))
+        if matrix.format not in SCHEMES:
+            return values
+        return quantize(values.to(matrix.data.device), matrix.format, self.name, matrix.backend)
 
-    def _read_rows(self, number: int, rows: range, name: str, *columns: slice, transposed: bool = False) -> Tensor:
+    def _floats(self, index: tuple[slice, ...], columns: slice) -> Tensor:
+        if self.stored.transposed:
+            return self.tensors.read(self.name, (*index[:-1], columns, index[-1])).mT
+        return self.tensors.read(self.name, (*index, columns))
+
+    def _locate(self, number: int, rows: range) -> tuple[tuple[slice, ...], Callable[[Tensor], Tensor]]:
+        """The index of a part's `rows` in the stored tensor, and a function that picks them from what it gives."""
         stack, turns = self.stored.stack, self.stored.turns
         together = len(self.parts) // (stack or 1)
         entry, place = divmod(number, together)
@@ -109,12 +130,12 @@ class Transfer:
         else:
             start = sum(part.shape[0] for part in self.parts[number - place : number])
             span = slice(start + rows.start, start + rows.stop)
-        index = (*columns, span) if transposed else (span, *columns)
-        values = (
-            self.tensors.read(name, (slice(entry, entry + 1), *index))[0] if stack else self.tensors.read(name, index)
-        )
-        values = values.T if transposed else values
-        return values.unflatten(0, (-1, together, turns))[:, place].flatten(0, 1) if turns else values
+
+        def pick(values: Tensor) -> Tensor:
+            values = values[0] if stack else values
+            return values.unflatten(0, (-1, together, turns))[:, place].flatten(0, 1) if turns else values
+
+        return (slice(entry, entry + 1), span) if stack else (span,), pick
 
 
 def matrices_of(transfers: Iterable[Transfer]) -> set[Matrix]:

@@ -14,7 +14,8 @@ from lockstep.models.checkpoint.hub import Token
 from lockstep.models.decoder import Decoder
 from lockstep.models.inventory import architecture_of
 from lockstep.models.layers.basic import Embedding
-from lockstep.models.loading import WEIGHTS, choose_storage, load_decoder
+from lockstep.models.loading import load_decoder
+from lockstep.models.storage import WEIGHTS, choose_storage
 from lockstep.support.checks import check_choice, integer
 from lockstep.support.cores import usable_cores
 from lockstep.torchtune.cache import ContiguousCache

@@ -15,7 +15,8 @@ import torch
 from lockstep.kernels.cpu import loading
 from tests.exactness import golden
 
-TYPES = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool  # See tensor.h.
+# These are in the order of `Type` in tensor.h.
+TYPES = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool, torch.int8
 
 
 def integers(*values):

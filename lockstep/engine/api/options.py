@@ -11,7 +11,7 @@ from lockstep.kernels.formats.matrix import DENSE_FORMATS
 from lockstep.models.checkpoint.folder import ModelSource
 from lockstep.models.checkpoint.hub import Token, check_revision, check_token
 from lockstep.models.checkpoint.tokenizer_sources import TokenizerSource
-from lockstep.models.loading import WEIGHTS
+from lockstep.models.storage import WEIGHTS
 from lockstep.support.checks import check_settings, flag, integer, one_of, setting
 
 _count = partial(integer, least=1)
@@ -30,7 +30,9 @@ class LoadOptions:
     tokenizer: TokenizerSource | None = setting(
         None, None, "A hub name or a folder to take the tokenizer and chat template from: the model, if unset."
     )
-    weights: str = setting("exact", one_of(WEIGHTS), "exact (as in the checkpoint), fp32, bf16, fp16, int8 or int4.")
+    weights: str = setting(
+        "exact", one_of(WEIGHTS), "exact (as in the checkpoint), fp32, bf16, fp16, int8, int6 or int4."
+    )
     compile: str = setting(
         "auto", one_of(COMPILE_MODES), "auto, eager, replay, default, reduce-overhead, max-autotune or aot."
     )

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lockstep.kernels.formats.quantized import BITS, GROUP, Quantized
+from lockstep.kernels.formats.quantized import SCHEMES, Quantized
 from lockstep.kernels.library import Backend, call, declare
 from lockstep.support.sizes import divide_up, round_up
 
 DENSE_FORMATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-FORMATS = (*DENSE_FORMATS, *BITS)  # They are in the order of `Format` in csrc/kernels.h.
+FORMATS = (*DENSE_FORMATS, *SCHEMES)  # They are in the order of `Format` in csrc/schemes.h.
 
 # These are `kStrip`, `kPanel`, `kOctet`, `kPlanes` and the size of `Codebook` in csrc/kernels.h.
 _STRIP, _PANEL, _OCTET, _PLANES, _CODEBOOK_WORDS = 48, 16, 8, 4, 6
@@ -22,32 +22,31 @@ class Matrix(nn.Module):
     """`[rows, columns]` weights, with one row for each output. It starts on the meta device, without memory.
 
     This layout, which the reference and Triton back ends read, keeps rows whole: `data` is `[rows, columns]`, or
-    `data` and `scales` are the two tensors of `Quantized`.
+    `data`, `scales` and `steps` are the tensors of `Quantized`.
     """
 
     data: Tensor
     scales: Tensor | None
+    steps: Tensor | None
 
     def __init__(self, rows: int, columns: int, format: str, backend: Backend) -> None:
         super().__init__()
         self.rows, self.columns, self.format, self.backend = rows, columns, format, backend
         self.spare_bytes = 0  # How much of `data` is empty after `pack`.
-        if format in BITS:
-            groups = divide_up(columns, GROUP)
-            self.register_buffer("data", self._empty(groups * GROUP * BITS[format] // 8, torch.uint8))
-            self.register_buffer("scales", self._empty(groups, torch.float16, is_scales=True))
-        else:
-            self.register_buffer("data", self._empty(columns, DENSE_FORMATS[format]))
-            self.register_buffer("scales", None)
+        layout = SCHEMES[format].layout(columns) if format in SCHEMES else {"codes": (columns, DENSE_FORMATS[format])}
+        self.register_buffer("data", self._empty(*layout["codes"]))
+        for name in "scales", "steps":
+            self.register_buffer(name, self._empty(*layout[name], is_scales=True) if name in layout else None)
 
     def operands(self) -> tuple[Tensor, Tensor | None, Tensor | None, int, int]:
-        """The arguments by which an op is given this matrix: its data, scales, codebooks, format and rows."""
-        return self.data, self.scales, None, FORMATS.index(self.format), self.rows
+        """The arguments by which an op is given this matrix: its data, scales, extras, format and rows."""
+        return self.data, self.scales, self.steps, FORMATS.index(self.format), self.rows
 
     def write(self, rows: range, values: Tensor | Quantized) -> None:
         """Overwrite `rows` in place. A quantised matrix takes `Quantized` values, and a packed one is unpacked."""
         self.pack(False)
         for target, new in zip(self.buffers(), [values] if isinstance(values, Tensor) else values, strict=False):
+            assert new is not None
             self._write(target, rows, new.to(target.device, target.dtype))
 
     def pack(self, packed: bool = True) -> None:
@@ -82,7 +81,8 @@ class PanelMatrix(Matrix):
         self.register_buffer("codebooks", codebooks if packs else None, persistent=False)
 
     def operands(self) -> tuple[Tensor, Tensor | None, Tensor | None, int, int]:
-        return self.data, self.scales, self.codebooks, FORMATS.index(self.format), self.rows
+        extras = self.steps if self.codebooks is None else self.codebooks
+        return self.data, self.scales, extras, FORMATS.index(self.format), self.rows
 
     def pack(self, packed: bool = True) -> None:
         if self.codebooks is not None and not self.data.is_meta:
@@ -91,8 +91,8 @@ class PanelMatrix(Matrix):
 
     def _empty(self, width: int, dtype: torch.dtype, is_scales: bool = False) -> Tensor:
         panel = _panel_rows(self.format)
-        planes, word = (1, 1) if is_scales else (_PLANES, 4 if self.format in BITS else 1)
-        words = width if is_scales else round_up(width, _OCTET) // word
+        planes, word = (1, 1) if is_scales else (_PLANES, 4 if self.format in SCHEMES else 1)
+        words = width if is_scales else round_up(width, max(_OCTET, planes * word)) // word
         return torch.empty(
             planes, divide_up(self.rows, panel), words // planes, panel, word, dtype=dtype, device="meta"
         )
@@ -139,7 +139,7 @@ def rows_in_stack(rows: int, format: str, backend: Backend) -> int:
 
 
 def _panel_rows(format: str) -> int:
-    return _PANEL if format in BITS else _STRIP
+    return _PANEL if format in SCHEMES else _STRIP
 
 
 def new_matrix(rows: int, columns: int, format: str, backend: Backend) -> Matrix:

@@ -1,22 +1,30 @@
-"""Chooses the codes and scales of int8 and int4 weights. `formats.quantized` describes the formats.
+"""Chooses the codes and scales of weights. `formats.quantized` describes the formats.
 
 Every operation here rounds once, and `_total` fixes the order of each sum. So all machines choose the same codes,
 and the C++ kernel those of the reference.
 """
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
-from lockstep.kernels.formats.quantized import BITS, GROUP, Quantized, in_groups
+from lockstep.kernels.formats.codes import pack_codes
+from lockstep.kernels.formats.matrix import FORMATS
+from lockstep.kernels.formats.quantized import SCHEMES, Quantized, Scheme, in_groups
 from lockstep.kernels.library import Backend, call, declare
-from lockstep.support.sizes import divide_up
 
-# The levels that a group's largest value is tried at. It goes to the negative side, which has one level more.
+# The eight levels that a group's largest value is tried at. A scale may be negative, so its sign does not matter.
+_EIGHT_BITS = (-128, -127.3, -126.6, -126, -125.2, -124.4, -123.6, -122.8)
 _EXTREME_LEVELS = {
-    "int8": (128, 127, 126, 125, 124, 123),
-    "int4": (8, 7, 7.5, 8.5, 9),
+    "int8": _EIGHT_BITS,
+    "int6": (-33, -32.5, -32, -31.5, -31, -30.5, -30, -29.5),
+    "int4": (-34, -32, -30, -28, 25, 27, 29, 31),
+    "q8_0": _EIGHT_BITS,
+    "q4_0": (-9, -8.7, -8.3, -8, -7.7, -7.3, -7, -6.7),
 }
-_GROUPS_AT_ONCE = 8192  # Small enough that the search runs in cache.
+ROUNDED_FORMATS = tuple(_EXTREME_LEVELS)  # The other quantised formats can only be read from a file.
+_VALUES_AT_ONCE = 1 << 16  # On a CPU, this is small enough that the search runs in cache.
 
 
 def quantize(values: Tensor, format: str, name: str, backend: Backend = "reference") -> Quantized:
@@ -24,52 +32,59 @@ def quantize(values: Tensor, format: str, name: str, backend: Backend = "referen
     if backend == "cpu":
         wide = values.to("cpu", torch.float32)
         levels = wide.new_tensor(_EXTREME_LEVELS[format])
-        codes, scales = call(torch.ops.lockstep.cpu_quantize.default, wide, BITS[format], levels)
+        codes, scales = call(torch.ops.lockstep.cpu_quantize.default, wide, FORMATS.index(format), levels)
     else:
-        codes, scales = _reference(values, format)
+        pieces = [values] if values.is_cuda else values.split(max(1, _VALUES_AT_ONCE // values.shape[1]))
+        codes, scales = map(torch.cat, zip(*(_reference(piece, format) for piece in pieces), strict=True))
     if not scales.isfinite().all():
         raise ValueError(f"tensor {name} holds NaN or values too large for {format} weights")
     return Quantized(codes, scales)
 
 
+class Levels:
+    """Finds the nearest of a format's levels, for values that were divided by their scale."""
+
+    def __init__(self, scheme: Scheme, device: torch.device) -> None:
+        self._least, self._most, self._is_even = min(scheme.levels), max(scheme.levels), type(scheme.levels) is range
+        self._levels = torch.tensor(scheme.levels, dtype=torch.float32, device=device)
+        middles = [(low + high) / 2 - self._least for low, high in pairwise(scheme.levels)]
+        self._middles = self._levels.new_tensor(middles)
+
+    def codes(self, ratios: Tensor) -> Tensor:
+        """NaN counts as the least level. It arises only where the scale is 0, or is refused."""
+        if self._is_even:
+            return (self.nearest(ratios) - self._least).int()
+        return torch.bucketize((ratios - self._least).nan_to_num_(0), self._middles, out_int32=True, right=True)
+
+    def nearest(self, ratios: Tensor) -> Tensor:
+        if self._is_even:
+            return ratios.nan_to_num(self._least).clamp_(self._least, self._most).round_()
+        return self._levels[self.codes(ratios)]
+
+
 def _reference(values: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    pieces = [_search(piece, format) for piece in in_groups(values).reshape(-1, GROUP).split(_GROUPS_AT_ONCE)]
-    codes, scales = (torch.cat(tensors) for tensors in zip(*pieces, strict=True))
-    if format == "int4":
-        codes = codes[:, : GROUP // 2] | codes[:, GROUP // 2 :] << 4
-    return codes.reshape(len(values), -1), scales.reshape(len(values), -1)
-
-
-def _search(rows: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    """The codes `[groups, 32]` and scales `[groups]` of `rows` `[groups, 32]`."""
-    offset, groups = 2 ** (BITS[format] - 1), rows.T.contiguous()  # With a group to a column, every pass is long.
-
-    def levels_for(scales: Tensor) -> Tensor:
-        return (groups / scales).nan_to_num_(0).round_().clamp_(-offset, offset - 1)
-
+    scheme, nearest = SCHEMES[format], Levels(SCHEMES[format], values.device)
+    groups = in_groups(values, scheme).flatten(0, 1).T.contiguous()  # With a group to a column, every pass is long.
     least, most = groups.amin(dim=0), groups.amax(dim=0)
-    extreme = torch.where(most > -least, most, least)
-    best_scales, best_errors = torch.full_like(extreme, torch.nan), torch.full_like(extreme, torch.inf)
-    for level in _EXTREME_LEVELS[format]:
-        levels = levels_for(extreme / -level)
-        # The least-squares scale for these levels, as float16 will hold it. Their squares add up exactly.
-        scales = (_total(groups * levels) / levels.square().sum(dim=0).clamp_(min=1)).half().float()
-        errors = _total(levels.mul_(scales).sub_(groups).square_())
-        is_better = errors < best_errors
-        best_scales, best_errors = scales.where(is_better, best_scales), errors.where(is_better, best_errors)
-    return levels_for(best_scales).add_(offset).to(torch.uint8).T, best_scales.half()
+    factors = groups.new_tensor(_EXTREME_LEVELS[format])[:, None] / torch.where(most > -least, most, least)
+    levels = nearest.nearest(groups[:, None] * factors)
+    # These are each candidate's least-squares scale, and how much it takes from the squared error.
+    products = _total(levels * groups[:, None])
+    candidates = products / levels.square_().sum(dim=0).clamp_(min=1)  # Squares of integers add up exactly.
+    scales = candidates.gather(0, (candidates * products).argmax(dim=0, keepdim=True)).half()
+    codes = nearest.codes(groups / scales.float()).to(torch.uint8).T.reshape(len(values), -1)
+    return pack_codes(codes, scheme.bits), scales.reshape(len(values), -1)
 
 
 def _total(terms: Tensor) -> Tensor:
-    """The sum of each column, by halves and in place. The order of `Tensor.sum` depends on the CPU's vectors."""
+    """The sum over the first dimension, by halves and in place. The order of `Tensor.sum` depends on the CPU."""
     while len(terms) > 1:
         terms, second = terms.chunk(2)
         terms.add_(second)
     return terms[0]
 
 
-@declare("cpu_quantize(Tensor weights, int bits, Tensor extreme_levels) -> (Tensor, Tensor)")
-def _quantize_shapes(values: Tensor, bits: int, extreme_levels: Tensor) -> tuple[Tensor, Tensor]:
-    rows, groups = values.shape[0], divide_up(values.shape[1], GROUP)
-    codes = values.new_empty(rows, groups * GROUP * bits // 8, dtype=torch.uint8)
-    return codes, values.new_empty(rows, groups, dtype=torch.float16)
+@declare("cpu_quantize(Tensor weights, int format, Tensor extreme_levels) -> (Tensor, Tensor)")
+def _quantize_shapes(values: Tensor, format: int, extreme_levels: Tensor) -> tuple[Tensor, ...]:
+    layout = SCHEMES[FORMATS[format]].layout(values.shape[1])
+    return tuple(values.new_empty(values.shape[0], width, dtype=dtype) for width, dtype in layout.values())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.formats.matrix import FORMATS, Matrix
-from lockstep.kernels.formats.quantized import BITS, dequantize, round_activations
+from lockstep.kernels.formats.quantized import SCHEMES, Quantized, multiply
 from lockstep.kernels.library import call, declare, library
 from lockstep.kernels.ops.linear import ACTIVATION_CODES, ACTIVATIONS
 from lockstep.kernels.ops.norm import Norm, normalize
@@ -74,7 +74,7 @@ def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
 class _Stack(NamedTuple):
     data: Tensor
     scales: Tensor | None
-    codebooks: None
+    steps: Tensor | None
     format: int
     rows: int
     bias: Tensor | None
@@ -86,8 +86,8 @@ class _Stack(NamedTuple):
         if self.scales is None:
             y = x @ own(self.data).float().T
         else:
-            bits = BITS[FORMATS[self.format]]
-            y = round_activations(x) @ dequantize(own(self.data), own(self.scales), bits, x.shape[1]).T
+            quantized = Quantized(own(self.data), own(self.scales), None if self.steps is None else own(self.steps))
+            y = multiply(x, quantized, SCHEMES[FORMATS[self.format]])
         return y if self.bias is None else y + own(self.bias)
 
 
@@ -117,7 +117,7 @@ def _experts_shape(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-_STACK = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_codebooks, int {0}_format, int {0}_rows, Tensor? {0}_bias"
+_STACK = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_extras, int {0}_format, int {0}_rows, Tensor? {0}_bias"
 _ARGUMENTS = (
     "(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor logits, int experts, int chosen,"
     " bool sigmoid, bool normalized, Tensor? preferences, Tensor? expert_scales,"

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
-from lockstep.kernels.formats.quantized import BITS, dequantize, round_activations
+from lockstep.kernels.formats.quantized import SCHEMES, Quantized, multiply
 from lockstep.kernels.library import call, declare
 from lockstep.kernels.ops.norm import Norm, normalize
 
@@ -77,14 +77,14 @@ def _product(x: Tensor, matrix: Matrix, precise: bool) -> Tensor:
         narrow = (x.is_cuda or matrix.backend == "triton") and not precise
         dtype = matrix.data.dtype if narrow else torch.float32
         return functional.linear(x.to(dtype), matrix.data.to(dtype)).float()
-    bits = BITS[matrix.format]
+    quantized = Quantized(matrix.data, matrix.scales, matrix.steps)
     if matrix.backend == "triton":
-        return torch.ops.lockstep.triton_quantized_product.default(x, matrix.data, matrix.scales, bits)
-    return functional.linear(round_activations(x), dequantize(matrix.data, matrix.scales, bits, matrix.columns))
+        return torch.ops.lockstep.triton_quantized_product.default(x, *quantized, matrix.format)
+    return multiply(x, quantized, SCHEMES[matrix.format])
 
 
 @declare(
-    "cpu_linear(Tensor x, Tensor data, Tensor? scales, Tensor? codebooks, int format, int outputs,"
+    "cpu_linear(Tensor x, Tensor data, Tensor? scales, Tensor? extras, int format, int outputs,"
     " Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor? bias, int activation, bool gated, float softcap,"
     " Tensor? residual, float scale, Tensor? times) -> Tensor"
 )
@@ -92,7 +92,7 @@ def _linear_shape(
     x: Tensor,
     data: Tensor,
     scales: Tensor | None,
-    codebooks: Tensor | None,
+    extras: Tensor | None,
     format: int,
     outputs: int,
     *options: object,

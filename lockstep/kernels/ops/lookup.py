@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
-from lockstep.kernels.formats.quantized import BITS, dequantize
+from lockstep.kernels.formats.quantized import SCHEMES, Quantized, dequantize
 from lockstep.kernels.library import Backend, call, declare
 
 
@@ -14,7 +14,9 @@ def embed(matrix: Matrix, ids: Tensor, scale: float = 1.0, residual: Tensor | No
         return call(torch.ops.lockstep.cpu_embed.default, ids, *matrix.operands(), matrix.columns, scale, residual)
     rows = matrix.data.index_select(0, ids)
     if matrix.scales is not None:
-        rows = dequantize(rows, matrix.scales.index_select(0, ids), BITS[matrix.format], matrix.columns)
+        steps = None if matrix.steps is None else matrix.steps.index_select(0, ids)
+        quantized = Quantized(rows, matrix.scales.index_select(0, ids), steps)
+        rows = dequantize(quantized, SCHEMES[matrix.format], matrix.columns)
     rows = rows.float() * scale
     return rows if residual is None else residual + rows
 
@@ -31,15 +33,20 @@ def select_columns(x: Tensor, start: int, count: int, *, backend: Backend) -> Te
     )
 
 
+def join_columns(left: Tensor, right: Tensor, *, backend: Backend) -> Tensor:
+    """The two side by side, in a form that a replay can hold."""
+    return call(torch.ops.lockstep.cpu_join.default, left, right) if backend == "cpu" else torch.cat([left, right], 1)
+
+
 @declare(
-    "cpu_embed(Tensor ids, Tensor data, Tensor? scales, Tensor? codebooks, int format, int rows, int columns,"
+    "cpu_embed(Tensor ids, Tensor data, Tensor? scales, Tensor? extras, int format, int rows, int columns,"
     " float scale, Tensor? residual) -> Tensor"
 )
 def _embed_shape(
     ids: Tensor,
     data: Tensor,
     scales: Tensor | None,
-    codebooks: Tensor | None,
+    extras: Tensor | None,
     format: int,
     rows: int,
     columns: int,
@@ -56,3 +63,8 @@ def _select_shape(x: Tensor, rows: Tensor) -> Tensor:
 @declare("cpu_columns(Tensor x, int start, int count) -> Tensor")
 def _columns_shape(x: Tensor, start: int, count: int) -> Tensor:
     return x.new_empty(x.shape[0], count)
+
+
+@declare("cpu_join(Tensor left, Tensor right) -> Tensor")
+def _join_shape(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_empty(left.shape[0], left.shape[1] + right.shape[1])

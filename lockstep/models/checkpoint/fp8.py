@@ -54,7 +54,7 @@ class Fp8Weights:
         values = read_stored(name, index)
         if name not in self._scales:
             return values
-        (shape, dtype), scales = self.entries[name], self._scales[name]
+        (shape, dtype, _), scales = self.entries[name], self._scales[name]
         *experts, rows, columns = (*index, *[slice(None)] * (len(shape) - len(index)))
         factors = read_stored(scales.name, ()).reshape(scales.grid)[tuple(experts)]
         for axis, span in (-2, rows), (-1, columns):
@@ -73,7 +73,7 @@ def _find_scales(name: str, stored: Mapping[str, Entry], declared: list[Tile]) -
     found = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in stored), None)
     if found is None:
         raise CheckpointError(f"tensor {name} is FP8, but the checkpoint has no {name}_scale_inv or {name}_scale")
-    shape, dtype = stored[found]
+    shape, dtype, _ = stored[found]
     if dtype not in _WIDE.values():
         raise CheckpointError(f"tensor {found} is {dtype}, but scales must be floats of 16 or 32 bits")
     *experts, rows, columns = stored[name].shape

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.kernels.formats.quantized import Quantized
 from lockstep.support.errors import CheckpointError
 from lockstep.text.tokenizer import Tokenizer
 
@@ -15,6 +16,8 @@ from lockstep.text.tokenizer import Tokenizer
 class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
+    # A quantised matrix names its format here. If that is one of `SCHEMES`, `read_quantized` gives it as it is.
+    format: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -40,6 +43,14 @@ class Tensors(ABC):
         """`tensor[index]`, which may be a view of a mapped file. Copy from it and drop it to keep memory low."""
         self._entry(tensor_name)
         return self._read(tensor_name, index)
+
+    def read_quantized(self, tensor_name: str, index: tuple[slice, ...]) -> Quantized:
+        """Part of a matrix or of a stack, without rounding it. Its tensors have the same leading dimensions.
+
+        `index` has a slice with a start and a stop for each of `[experts,] outputs, inputs`, in that order even if the
+        tensor is stored transposed. The inputs start at a block.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def _read(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor: ...

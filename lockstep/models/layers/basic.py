@@ -7,7 +7,7 @@ from lockstep.kernels.formats.matrix import Matrix
 from lockstep.kernels.library import Backend
 from lockstep.kernels.ops.attention import rotation
 from lockstep.kernels.ops.linear import linear
-from lockstep.kernels.ops.lookup import embed
+from lockstep.kernels.ops.lookup import embed, join_columns
 from lockstep.kernels.ops.norm import Norm, normalize
 from lockstep.models.config import Rope
 from lockstep.models.sharding.embedding import own_rows, sum_embeddings
@@ -79,6 +79,21 @@ class SummedLinear(Linear):
     ) -> Tensor:
         own = super().forward(x, norm, residual) if self.is_first else linear(x, self.matrix, scale=self.scale)
         return sum_over_ranks(own)
+
+
+class JoinedLinear(nn.Module):
+    """A product whose outputs differ in format. Its pieces stand side by side, or they are a gate and its value."""
+
+    def __init__(self, pieces: list[Linear], gated: bool, backend: Backend) -> None:
+        super().__init__()
+        self.pieces, self.gated, self.backend = nn.ModuleList(pieces), gated, backend
+
+    def forward(self, x: Tensor, norm: Normalization | None = None) -> Tensor:
+        first, *others = self.pieces
+        y = first(x, norm)
+        for piece in others:
+            y = piece(x, norm, times=y) if self.gated else join_columns(y, piece(x, norm), backend=self.backend)
+        return y
 
 
 class Embedding(nn.Module):

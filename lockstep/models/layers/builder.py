@@ -7,17 +7,26 @@ knows one kind of layer from another.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
 from lockstep.kernels.formats.matrix import Matrix, new_matrix, rows_in_stack
-from lockstep.kernels.formats.quantized import BITS, GROUP
+from lockstep.kernels.formats.quantized import OWN_SCHEMES, SCHEMES
 from lockstep.kernels.library import Backend
 from lockstep.models.config import DecoderConfig, Rope
 from lockstep.models.inputs import StepInputs
-from lockstep.models.layers.basic import Embedding, Linear, Normalization, SummedEmbedding, SummedLinear, floats
+from lockstep.models.layers.basic import (
+    Embedding,
+    JoinedLinear,
+    Linear,
+    Normalization,
+    SummedEmbedding,
+    SummedLinear,
+    floats,
+)
 from lockstep.models.sharding.shard import Axis, Shard
 from lockstep.models.state import Group, State
 
@@ -28,11 +37,15 @@ class Storage:
 
     backend: Backend = "reference"
     weights: str = "fp32"
-    # Each is a shell pattern for the name of a part, such as "blocks.*.down", and a format. The first match counts.
+    # Each is the name of a part, such as "blocks.3.down", and its format. The first expert speaks for its stack.
     exceptions: tuple[tuple[str, str], ...] = ()
 
     def format_of(self, name: str) -> str:
-        return next((format for pattern, format in self.exceptions if fnmatchcase(name, pattern)), self.weights)
+        return self._formats.get(name, self.weights)
+
+    @cached_property
+    def _formats(self) -> dict[str, str]:
+        return dict(self.exceptions)
 
 
 @dataclass(frozen=True)
@@ -134,8 +147,11 @@ class Builder:
         self.weight(f"{name}.weight", embedding, "matrix", tokens, Axis.whole(columns))
         return embedding
 
+    def format_of(self, name: str) -> str:
+        return self.storage.format_of(self.prefix + name)
+
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        return new_matrix(rows, columns, self.storage.format_of(self.prefix + name), self.storage.backend)
+        return new_matrix(rows, columns, self.format_of(name), self.storage.backend)
 
     def project(
         self, outputs: Mapping[str, Axis], inputs: Axis, *, bias: bool = False, gated: bool = False, **options: Any
@@ -146,9 +162,16 @@ class Builder:
         self._declare(linear, outputs, inputs)
         return linear
 
-    def project_in(self, outputs: Mapping[str, Axis], **options: Any) -> Linear:
-        """A product that reads the residual stream."""
-        return self.project(outputs, Axis.whole(self.config.dim), **options)
+    def project_in(self, outputs: Mapping[str, Axis], **options: Any) -> Linear | JoinedLinear:
+        """A product that reads the residual stream. If its outputs differ in format, it takes several matrices."""
+        inputs, gated = Axis.whole(self.config.dim), options.get("gated", False)
+        runs = [dict(run) for _, run in groupby(outputs.items(), lambda output: self.format_of(output[0]))]
+        if len(runs) == 1:
+            return self.project(outputs, inputs, **options)
+        first = options | {"gated": False}
+        others = first | {"activation": "none"} if gated else first
+        pieces = [self.project(run, inputs, **(others if number else first)) for number, run in enumerate(runs)]
+        return JoinedLinear(pieces, gated, self.storage.backend)
 
     def project_out(self, name: str, inputs: Axis, *, bias: bool = False) -> Linear:
         """The product that returns to the residual stream. It adds up the ranks' shares of `inputs`."""
@@ -163,16 +186,25 @@ class Builder:
         self, count: int, outputs: Mapping[str, Axis], inputs: Axis, *, bias: bool, gated: bool = False
     ) -> Linear:
         """`count` such products in one matrix, one below the other. Their parts have their number as a prefix."""
-        name, rows = next(iter(outputs)), sum(len(axis.own) for axis in outputs.values())
-        stride = rows_in_stack(rows, self.storage.format_of(self.prefix + name), self.storage.backend)
+        name, rows = f"0.{next(iter(outputs))}", sum(len(axis.own) for axis in outputs.values())
+        stride = rows_in_stack(rows, self.format_of(name), self.storage.backend)
         linear = Linear(self.matrix(name, count * stride, len(inputs.own)), bias=bias, gated=gated)
         for number in range(count):
             self.within(f"{number}.")._declare(linear, outputs, inputs, number * stride)
         return linear
 
     def column_unit(self, name: str) -> int:
-        """Where a matrix's columns may be cut. A group of quantised ones has one scale, so it stays on one rank."""
-        return GROUP if self.storage.format_of(self.prefix + name) in BITS else 1
+        """Where a matrix's columns may be cut. A block of quantised ones has one scale, so it stays on one rank.
+
+        Our own formats may be cut anywhere, since a share that begins within a block can be rounded anew.
+        """
+        format = self.format_of(name)
+        return SCHEMES[format].block if format in SCHEMES and format not in OWN_SCHEMES else 1
+
+    def split_columns(self, name: str, size: int) -> Axis:
+        """This rank's share of a matrix's columns, in whole blocks if there are enough of them."""
+        block = scheme.block if (scheme := SCHEMES.get(self.format_of(name))) else 1
+        return self.shard.split(size, block if size >= block * self.shard.ranks else self.column_unit(name))
 
     def _declare(self, linear: Linear, outputs: Mapping[str, Axis], inputs: Axis, start: int = 0) -> None:
         step = 2 if linear.gated else 1

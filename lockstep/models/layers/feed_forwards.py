@@ -16,7 +16,7 @@ class Mlp(nn.Module):
 
     def __init__(self, config: MlpConfig, build: Builder, is_branch: bool = True) -> None:
         super().__init__()
-        hidden = build.shard.split(config.hidden_dim, build.column_unit("down"))
+        hidden = build.split_columns("down", config.hidden_dim)
         outputs = dict.fromkeys(("gate", "up") if config.gated else ("up",), hidden)
         self.up = build.project_in(outputs, bias=config.bias, gated=config.gated, activation=config.activation)
         if is_branch:
@@ -45,7 +45,7 @@ class Mixture(nn.Module):
         build.vector(self, "preferences", count if config.preferences else None)
         build.vector(self, "expert_scales", count if config.expert_scales else None)
         self.shared = config.shared and Mlp(config.shared, build.within("shared."), is_branch=False)
-        hidden = build.shard.split(config.hidden_dim, stacks.column_unit("down"))
+        hidden = stacks.split_columns("0.down", config.hidden_dim)
         self.up = stacks.stack(config.experts, {"gate": hidden, "up": hidden}, dim, bias=config.bias, gated=True)
         self.down = stacks.stack(config.experts, {"down": dim}, hidden, bias=config.bias)
 

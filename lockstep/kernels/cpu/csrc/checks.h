@@ -86,28 +86,40 @@ inline void check_handovers(std::span<const Handover> handovers, int64_t snapsho
   }
 }
 
-inline Matrix checked_matrix(const Tensor& data, OptionalTensor scales, OptionalTensor codebooks,
-                             int64_t format, int64_t rows, int64_t columns) {
-  check_index(format, int(Format::kInt4) + 1, "format");
+inline void check_quantized(Matrix& matrix, const Tensor& data, const Tensor& scales, OptionalTensor steps) {
+  const Scheme& scheme = scheme_of(matrix.format);
+  const int64_t panels = divide_up(matrix.rows, kPanel), columns = matrix.columns;
+  const Type scale_type = scheme.scaling == Scaling::kPowers ? Type::kByte : Type::kHalf;
+  require(scheme.has_steps() || !steps, "this format has neither steps nor codebooks");
+  require(!scheme.has_steps() || steps, "this format needs steps");
+  const int64_t rounds = divide_up(scheme.words(columns), kPlanes);
+  matrix.data = in_place(data, "weights", Type::kByte, {kPlanes, panels, rounds, kPanel, 4});
+  matrix.scales = in_place(scales, "scales", scale_type, {1, panels, scheme.scales(columns), kPanel, 1});
+  if (!steps) return;
+  const Shape shape{1, panels, scheme.steps(columns), kPanel, 1};
+  matrix.steps = static_cast<int8_t*>(in_place(*steps, "steps", Type::kInt8, shape));
+}
+
+inline void check_dense(Matrix& matrix, const Tensor& data, OptionalTensor codebooks) {
+  const int64_t strips = divide_up(matrix.rows, kStrip), words = divide_up(matrix.columns, kOctet) * kOctet;
+  matrix.data = in_place(data, "weights", Type(matrix.format), {kPlanes, strips, words / kPlanes, kStrip, 1});
+  if (!codebooks) return;
+  require_type(matrix.format == Format::kBFloat, "only bfloat16 weights have codebooks");
+  require(matrix.columns % kOctet == 0, "weights with codebooks need a multiple of 8 columns, not ", matrix.columns);
+  constexpr int64_t kWords = sizeof(Codebook) / 4;
+  matrix.codebooks = static_cast<Codebook*>(in_place(*codebooks, "codebooks", Type::kInt32, {strips, kWords}));
+}
+
+// `extras` are the steps of quantised weights, or the codebooks of packed ones.
+inline Matrix checked_matrix(const Tensor& data, OptionalTensor scales, OptionalTensor extras, int64_t format,
+                             int64_t rows, int64_t columns) {
+  check_index(format, kFormats, "format");
   check_size(rows, "the number of weight rows");
   check_size(columns, "the number of weight columns");
   Matrix matrix{.format = Format(format), .rows = rows, .columns = columns};
-  const int64_t strips = divide_up(rows, kStrip), panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
-  const int bits = matrix.format == Format::kInt8 ? 8 : matrix.format == Format::kInt4 ? 4 : 0;
-  require((scales != nullptr) == (bits > 0), "quantised weights have scales, and no others do");
-  if (bits) {
-    matrix.data = in_place(data, "weights", Type::kByte, {kPlanes, panels, groups * bits / kPlanes, kPanel, 4});
-    matrix.scales = in_place(*scales, "scales", Type::kHalf, {1, panels, groups, kPanel, 1});
-  } else {
-    const int64_t words = divide_up(columns, kOctet) * kOctet;
-    matrix.data = in_place(data, "weights", Type(format), {kPlanes, strips, words / kPlanes, kStrip, 1});
-  }
-  if (codebooks) {
-    require_type(matrix.format == Format::kBFloat, "only bfloat16 weights have codebooks");
-    require(columns % kOctet == 0, "weights with codebooks need a multiple of 8 columns, not ", columns);
-    constexpr int64_t kWords = sizeof(Codebook) / 4;
-    matrix.codebooks = static_cast<Codebook*>(in_place(*codebooks, "codebooks", Type::kInt32, {strips, kWords}));
-  }
+  require((scales != nullptr) == is_quantized(matrix.format), "quantised weights have scales, and no others do");
+  if (scales) check_quantized(matrix, data, *scales, extras);
+  else check_dense(matrix, data, extras);
   require(reinterpret_cast<uintptr_t>(matrix.data) % 4 == 0, "weights must be aligned to 4 bytes");
   return matrix;
 }

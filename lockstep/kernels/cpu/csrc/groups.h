@@ -1,10 +1,13 @@
-// Activations rounded to int8 in groups of 32, and their exact dot products with the codes of quantised weights.
+// Activations rounded to int8 in groups, and their exact dot products with the levels of quantised weights.
+//
+// A product is given each level as an unsigned byte, by adding the format's offset. The group makes up for that.
 #pragma once
 
 #include <algorithm>
 #include <array>
 
 #include "functions.h"
+#include "rotation.h"
 
 namespace lockstep {
 
@@ -14,101 +17,140 @@ namespace lockstep {
 #define LOCKSTEP_PAIRED_SUMS
 #endif
 
+// True if a format's levels are too far apart for short sums. They then have the offset 128.
+constexpr bool is_wide(const Scheme& scheme) { return scheme.most - scheme.least >= 64; }
+constexpr int offset_of(const Scheme& scheme) { return is_wide(scheme) ? 128 : -scheme.least; }
+
 #if defined(LOCKSTEP_PAIRED_SUMS)
 // Without VNNI, x86 multiplies unsigned bytes with signed ones, and adds pairs of the products in 16 bits.
-using PairSums = int16_t __attribute__((vector_size(4 * kLanes)));
+using PairSums = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 LOCKSTEP_INLINE PairSums multiply_pairs(Words unsigned_bytes, Words signed_bytes) {
   return PairSums(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
 }
 
 LOCKSTEP_INLINE Ints add_pairs(PairSums sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+
+// So many words of products fit 16 bits. A sum starts at its correction, and may wrap around on the way.
+constexpr int words_in_part(const Scheme& scheme) {
+  return is_wide(scheme) ? scheme.group / 4 : std::max(scheme.most, -scheme.least) <= 16 ? 8 : 4;
+}
+#else
+constexpr int words_in_part(const Scheme& scheme) { return scheme.group / 4; }
 #endif
 
-// A weight's code is its level plus 2^(Bits - 1). Each lane's dot product is begun, given the eight words of the
-// group, and ended.
-template <int Bits>
+// `Size` activations. Each lane's dot product is taken in parts, which are begun, given their words, and ended.
+template <int Size, int PartWords, bool Wide, bool Floors>
 struct Group {
+  static constexpr int kSize = Size, kPartWords = PartWords, kParts = Size / 4 / PartWords;
+  static constexpr bool kFloors = Floors;
 #if defined(LOCKSTEP_PAIRED_SUMS)
-  // A whole group of 4-bit products fits in 16 bits, but two 8-bit codes can overflow them. So there the activation
-  // is the unsigned side. Where it is negative the level's bits are flipped, since x * level = |x| * ~level + |x|.
-  static constexpr bool kShortSums = Bits == 4, kFlips = Bits == 8, kKeepsOffset = Bits == 4;
+  // Two wide levels can overflow a pair's sum. So there the activation is the unsigned side. Where it is negative the
+  // level's bits are flipped, since x * level = |x| * ~level + |x|.
+  static constexpr bool kShortSums = !Wide, kFlips = Wide, kKeepsOffset = !Wide;
 #elif defined(LOCKSTEP_VNNI)
   static constexpr bool kShortSums = false, kFlips = false, kKeepsOffset = true;
 #else
-  static constexpr bool kShortSums = false, kFlips = false, kKeepsOffset = Bits == 4;
+  static constexpr bool kShortSums = false, kFlips = false, kKeepsOffset = !Wide;
 #endif
 
-  uint32_t words[kGroup / 4];
-  std::array<uint32_t, kFlips ? kGroup / 4 : 0> flips;
+  uint32_t words[Size / 4];
+  [[no_unique_address]] std::array<uint32_t, kFlips ? Size / 4 : 0> flips;
+  int32_t corrections[kParts];  // They make up for the offset, or for the flips. For short sums, each has two halves.
   float scale;
-  int32_t correction;  // It makes up for the codes' offset, or for the flips.
+  [[no_unique_address]] std::array<float, Floors> total;  // The sum of the rounded values.
 
-  LOCKSTEP_INLINE Ints begin_dots() const { return (kShortSums ? 0 : correction) + Ints{}; }
+  LOCKSTEP_INLINE Ints begin_part(int part) const { return corrections[part] + Ints{}; }
 
-  // Adds to each lane the dot product of its four codes with four activations.
-  LOCKSTEP_INLINE Ints add_word(Ints dots, Words codes, int word) const {
+  // Adds to each lane the dot product of its four levels with four activations.
+  LOCKSTEP_INLINE Ints add_word(Ints dots, Words levels, int word) const {
     const Words x = words[word] + Words{};
 #if defined(LOCKSTEP_PAIRED_SUMS)
-    if constexpr (kShortSums) return Ints(in_register(PairSums(dots) + multiply_pairs(codes, x)));
-    else return in_register(dots + add_pairs(multiply_pairs(x, codes ^ flips[word])));
+    if constexpr (kShortSums) return Ints(in_register(PairSums(dots) + multiply_pairs(levels, x)));
+    else return in_register(dots + add_pairs(multiply_pairs(x, levels ^ flips[word])));
 #elif defined(LOCKSTEP_AVX512)
-    return Ints(_mm512_dpbusd_epi32(__m512i(dots), __m512i(codes), __m512i(x)));
+    return Ints(_mm512_dpbusd_epi32(__m512i(dots), __m512i(levels), __m512i(x)));
 #elif defined(LOCKSTEP_VNNI)
-    return Ints(_mm256_dpbusd_avx_epi32(__m256i(dots), __m256i(codes), __m256i(x)));
+    return Ints(_mm256_dpbusd_avx_epi32(__m256i(dots), __m256i(levels), __m256i(x)));
 #else
-    if constexpr (!kKeepsOffset) codes ^= 0x80808080;
+    if constexpr (!kKeepsOffset) levels ^= 0x80808080;
 #if defined(LOCKSTEP_NEON) && defined(__ARM_FEATURE_DOTPROD)
-    return vdotq_s32(dots, int8x16_t(codes), int8x16_t(x));
+    return vdotq_s32(dots, int8x16_t(levels), int8x16_t(x));
 #elif defined(LOCKSTEP_NEON)
-    const int8x16_t left = int8x16_t(codes), right = int8x16_t(x);
+    const int8x16_t left = int8x16_t(levels), right = int8x16_t(x);
     const int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right)), high = vmull_high_s8(left, right);
     return dots + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
 #else
-    for (int shift = 0; shift < 32; shift += 8) dots += (Ints(codes << shift) >> 24) * (Ints(x << shift) >> 24);
+    for (int shift = 0; shift < 32; shift += 8) dots += (Ints(levels << shift) >> 24) * (Ints(x << shift) >> 24);
     return dots;
 #endif
 #endif
   }
 
-  LOCKSTEP_INLINE Ints end_dots(Ints dots) const {
+  LOCKSTEP_INLINE static Ints end_part(Ints dots) {
 #if defined(LOCKSTEP_PAIRED_SUMS)
-    if constexpr (kShortSums) return add_pairs(PairSums(dots)) + correction;
+    if constexpr (kShortSums) return add_pairs(PairSums(dots));
 #endif
     return dots;
+  }
+
+  // Rounds `x` to the scale, which is set already. All the sums are of small integers, so their order does not matter.
+  LOCKSTEP_INLINE void round(const float* x, int offset) {
+    const float divisor = std::max(scale, 1e-30f);
+    float sum = 0;
+    LOCKSTEP_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      Floats sums{}, flipped{};
+      LOCKSTEP_UNROLL
+      for (int i = 4 * PartWords * part; i < 4 * PartWords * (part + 1); i += kLanes) {
+        const Floats levels = load(x + i) / divisor + kRounder - kRounder;
+        store_bytes(words + i / 4, Ints((kFlips ? abs(levels) : levels) + kRounder));
+        if constexpr (kFlips) store_bytes(flips.data() + i / 4, (levels < 0) ^ 0x80);
+        sums += levels, flipped += max(Floats{}, -levels);
+      }
+      // The low bits of a float near `kRounder` are an integer, and reading them is defined even for NaN.
+      const auto integer = [](float whole) { return std::bit_cast<uint32_t>(whole + kRounder) - 0x4B400000; };
+      if constexpr (kShortSums) {
+        sums += swap_lanes<kLanes / 2>(sums), sums += swap_lanes<1>(sums);
+        corrections[part] = (integer(sums[0]) * -offset & 0xFFFF) | integer(sums[2]) * -offset << 16;
+        sum += sums[0] + sums[2];
+      } else {
+        sum = sum_lanes(kFlips ? flipped : sums);
+        corrections[part] = integer(sum) * (kFlips ? 1 : kKeepsOffset ? -offset : 0);
+      }
+    }
+    if (std::isnan(sum)) scale = sum;  // Integers cannot carry a NaN, so the scale does.
+    if constexpr (Floors) total[0] = sum * scale;
   }
 };
 
+template <Format F>
+using GroupOf = Group<scheme_of(F).group, words_in_part(scheme_of(F)), is_wide(scheme_of(F)),
+                      scheme_of(F).scaling == Scaling::kFloors>;
+
+// Rounds a row of `size` values. `padded` has room for all that the format makes of them, and may be `x` itself.
 // Finding all the scales first keeps the two chains of lane reductions short enough to overlap.
-template <int Bits>
-void round_row(const float* x, int64_t size, Group<Bits>* groups) {
-  const auto vector_at = [&](int64_t i) { return i < size ? load_some(x + i, size - i) : Floats{}; };
-  for (int64_t start = 0; start < size; start += kGroup) {
+template <class Group>
+[[gnu::noinline]] void round_row(const float* x, int64_t size, const Scheme& scheme, float* padded, Group* groups) {
+  const int64_t count = scheme.groups(size);
+  for (int64_t group = 0, start = 0; group < count; ++group, start += Group::kSize) {
     Floats largest{};
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kGroup; i += kLanes) largest = max(largest, abs(vector_at(start + i)));
-    groups[start / kGroup].scale = max_lane(largest) / 127;
-  }
-  for (int64_t start = 0; start < size; start += kGroup) {
-    Group<Bits>& group = groups[start / kGroup];
-    const float divisor = std::max(group.scale, 1e-30f);
-    Floats corrections{};
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kGroup; i += kLanes) {
-      const Floats levels = vector_at(start + i) / divisor + kRounder - kRounder;
-      if constexpr (Group<Bits>::kFlips) {
-        store_bytes(group.words + i / 4, Ints(abs(levels) + kRounder));
-        store_bytes(group.flips.data() + i / 4, (levels < 0) ^ 0x80);
-        corrections += max(Floats{}, -levels);
-      } else {
-        store_bytes(group.words + i / 4, Ints(levels + kRounder));
-        corrections += levels * (Group<Bits>::kKeepsOffset ? -(1 << (Bits - 1)) : 0);
-      }
+    const auto keep = [&](int i, Floats values) {
+      store(padded + start + i, values);
+      largest = max(largest, abs(values));
+    };
+    if (Group::kSize == kRotation && scheme.rotated) {
+      const Rotated rotated(x + start, size - start);
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < kRotation; i += kLanes) keep(i, rotated.vectors[i / kLanes]);
+    } else {
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < Group::kSize; i += kLanes)
+        keep(i, start + i < size ? load_some(x + start + i, size - start - i) : Floats{});
     }
-    const float correction = sum_lanes(corrections);  // These are small integers, so their order does not matter.
-    if (std::isnan(correction)) group.scale = correction;  // Integers cannot carry a NaN, so the scale does.
-    group.correction = std::isnan(correction) ? 0 : int32_t(correction);
+    groups[group].scale = max_lane(largest) / 127;
   }
+  for (int64_t group = 0; group < count; ++group) groups[group].round(padded + group * Group::kSize, offset_of(scheme));
 }
 
 }  // namespace lockstep

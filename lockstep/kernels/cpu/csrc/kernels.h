@@ -5,18 +5,17 @@
 #include <cstdint>
 #include <span>
 
+#include "schemes.h"
+
 namespace lockstep {
 
 constexpr int kPage = 16;   // Tokens per page of the cache. A head's width there is a multiple of it too.
 constexpr int kPanel = 16;  // Outputs per panel of a quantised matrix.
 constexpr int kStrip = 48;  // Outputs per item of work. A strip is one panel of a dense matrix, or three quantised.
-constexpr int kGroup = 32;  // Values per quantisation group.
 constexpr int kOctet = 8;   // A dense matrix's columns are padded to a multiple of this.
 constexpr int kPlanes = 4;  // Parts of a matrix that are read side by side.
+constexpr int kCandidates = 8;  // Scales that `quantize` tries for each group.
 
-constexpr int64_t divide_up(int64_t size, int64_t part) { return (size + part - 1) / part; }
-
-enum class Format { kFloat, kBFloat, kHalf, kInt8, kInt4 };
 enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu, kSigmoid };
 
 // How one strip of bfloat16 weights is packed: see packing.h. All zeros says that it is not.
@@ -32,6 +31,7 @@ struct Matrix {
   Format format;
   int64_t rows, columns;
   int64_t plane_rows = rows;  // If these rows are part of a larger matrix, that one's count sets its planes apart.
+  const int8_t* steps = nullptr;
 };
 
 struct Norm {
@@ -187,9 +187,9 @@ struct Sample {
 
 struct Quantization {
   const float* values;
-  int64_t rows, columns, bits;
+  int64_t rows, columns;
+  Format format;
   const float* extreme_levels;
-  int64_t candidates;  // So many levels are tried.
   uint8_t* codes;
   uint16_t* scales;
 };

@@ -78,12 +78,9 @@ const typename Product::Input* prepare(const Linear& op) {
     auto* rounded = rounded_rows.reserve(op.rows * Product::inputs_in(size));
     for_each_row(op.rows, [&](int64_t row) {
       const float* x = op.x + row * size;
-      if (op.norm.weight) {
-        float* normalized = normalized_rows.reserve(size);
-        normalize_row(x, size, op.norm, normalized);
-        x = normalized;
-      }
-      round_row(x, size, rounded + row * Product::inputs_in(size));
+      float* padded = normalized_rows.reserve(Product::kScheme.padded(size));
+      if (op.norm.weight) normalize_row(x, size, op.norm, padded);
+      round_row(op.norm.weight ? padded : x, size, Product::kScheme, padded, rounded + row * Product::inputs_in(size));
     });
     return rounded;
   }
@@ -132,8 +129,7 @@ void with_product(Format format, const Body& body) {
     case Format::kFloat: return body.template operator()<FloatProduct<float>>();
     case Format::kBFloat: return body.template operator()<FloatProduct<BFloat>>();
     case Format::kHalf: return body.template operator()<FloatProduct<Half>>();
-    case Format::kInt8: return body.template operator()<QuantizedProduct<8>>();
-    case Format::kInt4: return body.template operator()<QuantizedProduct<4>>();
+    default: return with_quantized(format, [&]<Format F> { body.template operator()<QuantizedProduct<F>>(); });
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "decoders.h"
 #include "packing.h"
 #include "scalars.h"
 
@@ -17,28 +18,47 @@ float dense_value(const Matrix& matrix, int64_t row, int64_t column) {
   return widen_one(dense_planes<Number>(matrix).at(row, column), row);
 }
 
-float value_at(const Matrix& matrix, int64_t row, int64_t column) {
+float dense_value(const Matrix& matrix, int64_t row, int64_t column) {
   if (matrix.format == Format::kFloat) return dense_value<float>(matrix, row, column);
   if (matrix.format == Format::kBFloat) return dense_value<BFloat>(matrix, row, column);
-  if (matrix.format == Format::kHalf) return dense_value<Half>(matrix, row, column);
-  const int bits = matrix.format == Format::kInt8 ? 8 : 4;
-  const int64_t groups = divide_up(matrix.columns, kGroup), group = column / kGroup;
-  const uint32_t codes = *quantized_planes(matrix, bits).at(row, group * bits + (column / 4 & (bits - 1)));
-  const int shift = column % 4 * 8 + (bits == 4 && column % kGroup >= kGroup / 2 ? 4 : 0);
-  const int level = int(codes >> shift & ((1 << bits) - 1)) - (1 << (bits - 1));
-  const Half* scales = static_cast<const Half*>(matrix.scales);
-  return level * widen_one(scales + (row / kPanel * groups + group) * kPanel + row % kPanel, row);
+  return dense_value<Half>(matrix, row, column);
+}
+
+template <Format F>
+void read_quantized_row(const Matrix& matrix, int64_t row, float* out) {
+  constexpr Scheme kScheme = scheme_of(F);
+  const PanelDecoder<F> panel(matrix, row / kPanel);
+  const int vector = row % kPanel / kLanes, lane = row % kLanes;
+  for (int64_t group = 0, start = 0; start < matrix.columns; ++group, start += kScheme.group) {
+    float values[kScheme.group], scale = panel.scale(group, vector)[lane], floor = 0;
+    if constexpr (kScheme.scaling == Scaling::kFloors) floor = panel.floor(group, vector)[lane];
+    for (int word = 0; word < kScheme.group / 4; ++word) {
+      const uint32_t levels = panel.levels(group, word, vector)[lane];
+      for (int i = 0; i < 4; ++i) values[4 * word + i] = (int(levels >> 8 * i & 255) - offset_of(kScheme)) * scale - floor;
+    }
+    if constexpr (kScheme.rotated) Rotated::rotate_back(values);
+    std::copy_n(values, std::min<int64_t>(kScheme.group, matrix.columns - start), out + start);
+  }
+}
+
+void read_row(const Matrix& matrix, int64_t row, float* out) {
+  if (is_quantized(matrix.format)) {
+    with_quantized(matrix.format, [&]<Format F> { read_quantized_row<F>(matrix, row, out); });
+  } else if (is_packed(matrix, row / kStrip)) {
+    std::vector<BFloat> unpacked(matrix.columns);
+    PackedStrip(matrix, row / kStrip).unpack_output(row % kStrip, unpacked.data());
+    std::ranges::transform(unpacked, out, widen);
+  } else {
+    for (int64_t column = 0; column < matrix.columns; ++column) out[column] = dense_value(matrix, row, column);
+  }
 }
 
 }  // namespace
 
 void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out) {
-  std::vector<BFloat> unpacked(is_packed(matrix, row / kStrip) ? matrix.columns : 0);
-  if (!unpacked.empty()) PackedStrip(matrix, row / kStrip).unpack_output(row % kStrip, unpacked.data());
-  for (int64_t column = 0; column < matrix.columns; ++column) {
-    const float value = (unpacked.empty() ? value_at(matrix, row, column) : widen(unpacked[column])) * scale;
-    out[column] = residual ? residual[column] + value : value;
-  }
+  read_row(matrix, row, out);
+  for (int64_t column = 0; column < matrix.columns; ++column)
+    out[column] = residual ? residual[column] + out[column] * scale : out[column] * scale;
 }
 
 void rotation(int64_t position, const float* frequencies, int64_t count, float scale, float* out) {

@@ -1,17 +1,18 @@
 // Each op checks its tensors, asks for its results and calls its kernel.
 
 #include "checks.h"
+#include "team.h"
 
 namespace lockstep {
 namespace {
 
-void linear_op(Results& results, const Tensor& x, const Tensor& data, OptionalTensor scales, OptionalTensor codebooks,
+void linear_op(Results& results, const Tensor& x, const Tensor& data, OptionalTensor scales, OptionalTensor extras,
                int64_t format, int64_t outputs, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
                OptionalTensor bias, int64_t activation, bool gated, double softcap, OptionalTensor residual,
                double scale, OptionalTensor times) {
   const Input<float> input(x, "x", {kAny, kAny});
   const int64_t rows = x.size(0), columns = x.size(1), width = gated ? outputs / 2 : outputs;
-  const Matrix matrix = checked_matrix(data, scales, codebooks, format, outputs, columns);
+  const Matrix matrix = checked_matrix(data, scales, extras, format, outputs, columns);
   require(!gated || outputs % 2 == 0, "a gated matrix needs an even number of rows, not ", outputs);
   require(norm_weight || !norm_bias, "norm_bias needs norm_weight");
   const Input<float> gain(norm_weight, "norm_weight", {columns}), shift(norm_bias, "norm_bias", {columns});
@@ -24,17 +25,17 @@ void linear_op(Results& results, const Tensor& x, const Tensor& data, OptionalTe
 void experts_op(Results& results, const Tensor& x, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
                 const Tensor& logits, int64_t count, int64_t chosen, bool sigmoid, bool normalized,
                 OptionalTensor preferences, OptionalTensor expert_scales, const Tensor& up_data,
-                OptionalTensor up_scales, OptionalTensor up_codebooks, int64_t up_format, int64_t up_rows,
+                OptionalTensor up_scales, OptionalTensor up_extras, int64_t up_format, int64_t up_rows,
                 OptionalTensor up_bias, const Tensor& down_data, OptionalTensor down_scales,
-                OptionalTensor down_codebooks, int64_t down_format, int64_t down_rows, OptionalTensor down_bias,
+                OptionalTensor down_extras, int64_t down_format, int64_t down_rows, OptionalTensor down_bias,
                 int64_t hidden, int64_t activation, double limit, double slope, OptionalTensor shared, double scale,
                 OptionalTensor residual) {
   const Input<float> input(x, "x", {kAny, kAny});
   const int64_t tokens = x.size(0), dim = x.size(1), stride = count + (shared != nullptr);
   check_size(count, "the number of experts");
   require(chosen > 0 && chosen <= count, "a token cannot choose ", chosen, " of ", count, " experts");
-  const Matrix up = checked_matrix(up_data, up_scales, up_codebooks, up_format, up_rows, dim);
-  const Matrix down = checked_matrix(down_data, down_scales, down_codebooks, down_format, down_rows, hidden);
+  const Matrix up = checked_matrix(up_data, up_scales, up_extras, up_format, up_rows, dim);
+  const Matrix down = checked_matrix(down_data, down_scales, down_extras, down_format, down_rows, hidden);
   check_stack(up, count, 2 * hidden);
   check_stack(down, count, dim);
   require(norm_weight || !norm_bias, "norm_bias needs norm_weight");
@@ -67,13 +68,15 @@ void pack_op(Results& results, const Tensor& data, const Tensor& codebooks, int6
   *results.add<int64_t>({}, Type::kInt64) = spare_bytes(matrix);
 }
 
-void quantize_op(Results& results, const Tensor& values, int64_t bits, const Tensor& extreme_levels) {
-  const Input<float> weights(values, "weights", {kAny, kAny}), levels(extreme_levels, "extreme_levels", {kAny});
-  require(bits == 4 || bits == 8, "bits must be 4 or 8, not ", bits);
-  const int64_t rows = values.size(0), columns = values.size(1), groups = divide_up(columns, kGroup);
-  uint8_t* codes = results.add<uint8_t>({rows, groups * kGroup * bits / 8}, Type::kByte);
-  uint16_t* scales = results.add<uint16_t>({rows, groups}, Type::kHalf);
-  quantize({weights, rows, columns, bits, levels, extreme_levels.size(0), codes, scales});
+void quantize_op(Results& results, const Tensor& values, int64_t format, const Tensor& extreme_levels) {
+  const Input<float> weights(values, "weights", {kAny, kAny}), levels(extreme_levels, "extreme_levels", {kCandidates});
+  check_index(format, kFormats, "format");
+  require(can_round_to(Format(format)), "weights cannot be rounded to format ", format);
+  const Scheme& scheme = scheme_of(Format(format));
+  const int64_t rows = values.size(0), columns = values.size(1);
+  uint8_t* codes = results.add<uint8_t>({rows, 4 * scheme.words(columns)}, Type::kByte);
+  uint16_t* scales = results.add<uint16_t>({rows, scheme.scales(columns)}, Type::kHalf);
+  quantize({weights, rows, columns, Format(format), levels, codes, scales});
 }
 
 void norm_op(Results& results, const Tensor& x, const Tensor& weight, OptionalTensor bias, double eps,
@@ -88,10 +91,10 @@ void norm_op(Results& results, const Tensor& x, const Tensor& weight, OptionalTe
              results.add(x.shape)});
 }
 
-void embed_op(Results& results, const Tensor& ids, const Tensor& data, OptionalTensor scales, OptionalTensor codebooks,
+void embed_op(Results& results, const Tensor& ids, const Tensor& data, OptionalTensor scales, OptionalTensor extras,
               int64_t format, int64_t rows, int64_t columns, double scale, OptionalTensor residual) {
   const Input<int64_t> indices(ids, "ids", {kAny});
-  const Matrix matrix = checked_matrix(data, scales, codebooks, format, rows, columns);
+  const Matrix matrix = checked_matrix(data, scales, extras, format, rows, columns);
   const Input<float> skip(residual, "residual", {ids.size(0), columns});
   float* out = results.add({ids.size(0), columns});
   for (int64_t i = 0; i < ids.size(0); ++i) {
@@ -117,6 +120,15 @@ void columns_op(Results& results, const Tensor& x, int64_t start, int64_t count)
   check_index(count, x.size(1) - start + 1, "the number of columns");
   float* out = results.add({x.size(0), count});
   for (int64_t row = 0; row < x.size(0); ++row) std::copy_n(input + row * x.size(1) + start, count, out + row * count);
+}
+
+void join_op(Results& results, const Tensor& left, const Tensor& right) {
+  const Input<float> first(left, "left", {kAny, kAny}), second(right, "right", {left.size(0), kAny});
+  const int64_t before = left.size(1), after = right.size(1);
+  float* out = results.add({left.size(0), before + after});
+  for_each_row(left.size(0), [&](int64_t row) {
+    std::copy_n(second + row * after, after, std::copy_n(first + row * before, before, out + row * (before + after)));
+  });
 }
 
 void query_scales_op(Results& results, const Tensor& positions, int64_t period, double growth) {
@@ -284,6 +296,7 @@ constexpr Op kOps[] = {
     make_op<experts_op>("cpu_experts"),
     make_op<delta_rule_op>("cpu_delta_rule"),
     make_op<columns_op>("cpu_columns"),
+    make_op<join_op>("cpu_join"),
     make_op<query_scales_op>("cpu_query_scales"),
     make_op<sample_op, 3>("cpu_sample"),
     make_op<divergences_op>("cpu_divergences"),

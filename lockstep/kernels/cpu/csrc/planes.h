@@ -16,6 +16,7 @@ constexpr int64_t kStreamAhead = kLanes == 16 ? 1536 : 576;
 template <class Word, int Outputs>
 class Planes {
  public:
+  Planes() = default;
   Planes(const Matrix& matrix, int64_t words)
       : data_(static_cast<const Word*>(matrix.data)),
         panel_size_(words / kPlanes * Outputs),
@@ -44,9 +45,9 @@ Planes<Number, kStrip> dense_planes(const Matrix& matrix) {
   return {matrix, divide_up(matrix.columns, kOctet) * kOctet};
 }
 
-// A group has as many words as a code has bits.
-inline Planes<uint32_t, kPanel> quantized_planes(const Matrix& matrix, int bits) {
-  return {matrix, divide_up(matrix.columns, kGroup) * bits};
+// A row's words are padded to fill every plane.
+inline Planes<uint32_t, kPanel> quantized_planes(const Matrix& matrix) {
+  return {matrix, divide_up(scheme_of(matrix.format).words(matrix.columns), kPlanes) * kPlanes};
 }
 
 }  // namespace lockstep

@@ -1,14 +1,13 @@
-// `quantize`, with the bits of its reference in formats/rounding.py.
+// `quantize`, with the bits of its reference in formats/rounding.py. Each lane tries one scale for a group.
 
 #include <algorithm>
 
 #include "functions.h"
+#include "rotation.h"
 #include "team.h"
 
 namespace lockstep {
 namespace {
-
-constexpr int kGroupVectors = kGroup / kLanes;
 
 Half to_half(float x) {
   Half halves[kLanes];
@@ -22,71 +21,115 @@ float as_half_holds_it(float x) {
   return load(halves)[0];
 }
 
-// The sum of `term(vector)` over a group, by halves. It starts at -0, since adding that changes no number.
-template <class Term>
-LOCKSTEP_INLINE float total(const Term& term) {
-  return Wide(-0.f).update(0, kGroup, [&](Floats sums, int64_t i) { return sums + term(i / kLanes); }).sum();
-}
+// How well some levels fit a group's values: the sums of value * level, and of level * level.
+struct Fit {
+  Floats products, squares;
+};
 
+template <Format F>
 class Search {
+  static constexpr Scheme kScheme = scheme_of(F);
+  static constexpr int kSize = kScheme.group;
+  static constexpr bool kHasTable = kScheme.has_table();
+
  public:
-  Search(const float* values, int64_t count, int bits) : offset_(1 << (bits - 1)) {
-    for (int i = 0; i < kGroup; i += kLanes)
-      values_[i / kLanes] = i < count ? load_some(values + i, count - i) : Floats{};
+  Search(const float* values, int64_t count) {
+    if constexpr (kScheme.rotated) write(values_, Rotated(values, count));
+    else std::fill(std::copy_n(values, std::min<int64_t>(count, kSize), values_), values_ + kSize, 0.f);
   }
 
-  // NaN if no candidate has a finite error.
-  float best_scale(const float* extreme_levels, int64_t candidates) {
-    Floats most = values_[0], negated = -values_[0];
-    for (const Floats x : values_) most = max(x, most), negated = max(-x, negated);
+  // NaN if the values are not all finite.
+  float best_scale(const float* extreme_levels) const {
+    Floats most = load(values_), negated = -most;
+    for (int i = 0; i < kSize; i += kLanes)
+      most = max(load(values_ + i), most), negated = max(-load(values_ + i), negated);
     const float extreme = max_lane(most) > max_lane(negated) ? max_lane(most) : -max_lane(negated);
-    float best = std::numeric_limits<float>::quiet_NaN(), least_error = kInfinity;
-    for (int64_t candidate = 0; candidate < candidates; ++candidate) {
-      round_to(extreme / -extreme_levels[candidate]);
-      const float squares = total([&](int i) { return levels_[i] * levels_[i]; });
-      const float fit = total([&](int i) { return values_[i] * levels_[i]; }) / std::max(squares, 1.f);
-      const float scale = as_half_holds_it(fit);
-      const float error = total([&](int i) {
-        const Floats miss = levels_[i] * scale - values_[i];
-        return miss * miss;
-      });
-      if (error < least_error) best = scale, least_error = error;
+    float best = std::numeric_limits<float>::quiet_NaN(), best_gain = -1;
+    for (int first = 0; first < kCandidates; first += kLanes) {
+      const Fit fit = fit_of<1>(0, load_some(extreme_levels + first, kCandidates - first) / extreme);
+      const Floats scales = fit.products / max(fit.squares, splat(1)), gains = scales * fit.products;
+      for (int lane = 0; lane < std::min(kLanes, kCandidates - first); ++lane)
+        if (gains[lane] > best_gain) best = scales[lane], best_gain = gains[lane];
     }
-    return best;
+    return as_half_holds_it(best);
   }
 
-  void write_codes(float scale, uint8_t (&codes)[kGroup]) {
-    round_to(scale);
-    for (int i = 0; i < kGroupVectors; ++i) store_bytes(codes + i * kLanes, Ints(levels_[i] + (offset_ + kRounder)));
+  void write_codes(float scale, uint8_t* packed) const {
+    uint32_t words[kSize / 4];
+    for (int i = 0; i < kSize; i += kLanes) store_bytes(words + i / 4, nearest_code(load(values_ + i) / scale));
+    for (int i = 0; i < kSize * kScheme.bits / kCodeRun; ++i) {
+      uint32_t word = words[i];
+      if constexpr (kScheme.bits == 6)
+        word = words[i / 3 * 4 + i % 3] | (words[i / 3 * 4 + 3] << (6 - i % 3 * 2) & 0xC0C0C0C0);
+      if constexpr (kScheme.bits == 4) word = words[i / 4 * 8 + i % 4] | words[i / 4 * 8 + i % 4 + 4] << 4;
+      write(packed + 4 * i, word);
+    }
   }
 
  private:
-  LOCKSTEP_INLINE void round_to(float scale) {
+  // Both tables count from the least level. Entry i of the second is twice the point at which code i begins.
+  static constexpr auto kTables = [] {
+    std::array<std::array<uint8_t, 16>, 2> tables{};
+    for (int code = 1; kHasTable && code < 16; ++code) {
+      tables[0][code] = kScheme.levels[code] - kScheme.least;
+      tables[1][code] = tables[0][code] + tables[0][code - 1];
+    }
+    return tables;
+  }();
+
+  LOCKSTEP_INLINE static Floats look_up(int table, Ints codes) {
+    return to_floats(Ints(look_up_bytes(load_table(kTables[table].data()), Words(codes))));
+  }
+
+  // NaN counts as the least level. It arises only where the scale is 0 or is refused.
+  LOCKSTEP_INLINE static Floats nearest_integer(Floats ratio) {
+    return min(max(ratio, splat(kScheme.least)), splat(kScheme.most)) + kRounder - kRounder;
+  }
+
+  LOCKSTEP_INLINE static Ints nearest_code(Floats ratio) {
+    if constexpr (!kHasTable) return Ints(nearest_integer(ratio) + (kRounder - kScheme.least)) & 255;
+    const Floats doubled = (ratio - float(kScheme.least)) * 2;
+    Ints code{};
     LOCKSTEP_UNROLL
-    for (int i = 0; i < kGroupVectors; ++i) {
-      const Floats ratio = values_[i] / scale, number = ratio == ratio ? ratio : Floats{};
-      levels_[i] = min(max(number, splat(-offset_)), splat(offset_ - 1)) + kRounder - kRounder;
+    for (int bit = 8; bit; bit /= 2) code |= (doubled >= look_up(1, code | bit)) & bit;
+    return code;
+  }
+
+  // The fit of values `first`, `first + Stride` and so on. They are added by halves.
+  template <int Stride>
+  LOCKSTEP_INLINE Fit fit_of(int first, Floats factors) const {
+    if constexpr (Stride == kSize) {
+      const Floats ratio = values_[first] * factors;
+      const Floats level = kHasTable ? look_up(0, nearest_code(ratio)) + float(kScheme.least) : nearest_integer(ratio);
+      return {level * values_[first], level * level};
+    } else {
+      const Fit even = fit_of<2 * Stride>(first, factors), odd = fit_of<2 * Stride>(first + Stride, factors);
+      return {in_register(even.products + odd.products), in_register(even.squares + odd.squares)};
     }
   }
 
-  const float offset_;
-  Floats values_[kGroupVectors], levels_[kGroupVectors];
+  float values_[kSize];
 };
+
+template <Format F>
+void quantize_as(const Quantization& op) {
+  constexpr Scheme kScheme = scheme_of(F);
+  const int64_t groups = kScheme.groups(op.columns), bytes = kScheme.group * kScheme.bits / 8;
+  for_each_row(op.rows, [&](int64_t row) {
+    for (int64_t group = 0, start = 0; group < groups; ++group, start += kScheme.group) {
+      const Search<F> search(op.values + row * op.columns + start, op.columns - start);
+      const float scale = search.best_scale(op.extreme_levels);
+      search.write_codes(scale, op.codes + (row * groups + group) * bytes);
+      op.scales[row * groups + group] = to_half(scale).bits;
+    }
+  });
+}
 
 }  // namespace
 
 void quantize(const Quantization& op) {
-  const int64_t groups = divide_up(op.columns, kGroup), bytes = kGroup * op.bits / 8;
-  parallel_for(op.rows, [&](int64_t row) {
-    for (int64_t group = 0; group < groups; ++group) {
-      Search search(op.values + row * op.columns + group * kGroup, op.columns - group * kGroup, op.bits);
-      const float scale = search.best_scale(op.extreme_levels, op.candidates);
-      uint8_t codes[kGroup];
-      search.write_codes(scale, codes);
-      for (int i = 0; op.bits == 4 && i < kGroup / 2; ++i) codes[i] |= codes[kGroup / 2 + i] << 4;
-      std::copy_n(codes, bytes, op.codes + (row * groups + group) * bytes);
-      op.scales[row * groups + group] = to_half(scale).bits;
-    }
+  with_quantized(op.format, [&]<Format F> {
+    if constexpr (can_round_to(F)) quantize_as<F>(op);
   });
 }
 

@@ -10,10 +10,10 @@
 
 namespace lockstep {
 
-enum class Type { kFloat, kBFloat, kHalf, kInt64, kInt32, kByte, kBool, kOther };
+enum class Type { kFloat, kBFloat, kHalf, kInt64, kInt32, kByte, kBool, kInt8, kOther };
 
 constexpr int64_t size_of(Type type) {
-  constexpr int64_t sizes[] = {4, 2, 2, 8, 4, 1, 1, 0};
+  constexpr int64_t sizes[] = {4, 2, 2, 8, 4, 1, 1, 1, 0};
   return sizes[int(type)];
 }
 
@@ -76,7 +76,8 @@ inline std::string to_text(const std::string& text) { return text; }
 inline std::string to_text(int64_t number) { return std::to_string(number); }
 
 inline std::string to_text(Type type) {
-  constexpr const char* names[] = {"float32", "bfloat16", "float16", "int64", "int32", "uint8", "bool", "another type"};
+  constexpr const char* names[] = {"float32", "bfloat16", "float16", "int64", "int32",
+                                   "uint8",   "bool",     "int8",    "another type"};
   return names[int(type)];
 }
 

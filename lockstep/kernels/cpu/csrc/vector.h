@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) || __FINITE_MATH_ONLY__
 #error "-ffast-math and its parts would change the kernels' results"
@@ -30,7 +31,8 @@
 #include "fused.h"
 #endif
 
-#define LOCKSTEP_INLINE inline __attribute__((always_inline))
+#define LOCKSTEP_ALWAYS __attribute__((always_inline))
+#define LOCKSTEP_INLINE inline LOCKSTEP_ALWAYS
 #define LOCKSTEP_UNROLL _Pragma("GCC unroll 16")
 
 namespace lockstep {
@@ -145,6 +147,18 @@ LOCKSTEP_INLINE Floats alternate_lanes(Floats low, Floats high, int first) {
 #endif
 }
 
+// Exchanges the lanes whose numbers differ in the bit `Apart`.
+template <int Apart>
+LOCKSTEP_INLINE Floats swap_lanes(Floats x) {
+#if defined(__clang__)
+  return [x]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(x, x, (Lane ^ Apart)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+#else
+  return __builtin_shuffle(x, lane_numbers() ^ Apart);
+#endif
+}
+
 // The 64-bit products of the low words of `pairs` with `factor`.
 LOCKSTEP_INLINE Pairs multiply_low_words(Pairs pairs, uint32_t factor) {
 #if defined(LOCKSTEP_AVX512)
@@ -167,6 +181,16 @@ LOCKSTEP_INLINE Words load_shorts(const void* source) {
   return Words(_mm256_cvtepu16_epi32(read<__m128i>(source)));
 #else
   return __builtin_convertvector(read<Shorts>(source), Words);
+#endif
+}
+
+LOCKSTEP_INLINE Ints load_bytes(const int8_t* source) {
+#if defined(LOCKSTEP_AVX512)
+  return Ints(_mm512_cvtepi8_epi32(read<__m128i>(source)));
+#elif defined(LOCKSTEP_AVX2)
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(source))));
+#else
+  return Ints{source[0], source[1], source[2], source[3]};
 #endif
 }
 
@@ -253,9 +277,13 @@ LOCKSTEP_INLINE void store_bytes(void* target, Ints x) {
 
 // 16 bytes, repeated over a vector.
 LOCKSTEP_INLINE Words load_table(const uint8_t* table) {
-  Words words;
-  for (int lane = 0; lane < kLanes; ++lane) words[lane] = read<uint32_t>(table + lane % 4 * 4);
-  return words;
+#if defined(LOCKSTEP_AVX512)
+  return Words(_mm512_broadcast_i32x4(read<__m128i>(table)));
+#elif defined(LOCKSTEP_AVX2)
+  return Words(_mm256_broadcastsi128_si256(read<__m128i>(table)));
+#else
+  return read<Words>(table);
+#endif
 }
 
 // Replaces each byte of `indices`, from 0 to 15, with that byte of `table`.

@@ -64,7 +64,7 @@ struct Torch {
       torch_constant("aoti_torch_dtype_float32"), torch_constant("aoti_torch_dtype_bfloat16"),
       torch_constant("aoti_torch_dtype_float16"), torch_constant("aoti_torch_dtype_int64"),
       torch_constant("aoti_torch_dtype_int32"),   torch_constant("aoti_torch_dtype_uint8"),
-      torch_constant("aoti_torch_dtype_bool")};
+      torch_constant("aoti_torch_dtype_bool"),    torch_constant("aoti_torch_dtype_int8")};
 };
 
 // Looks the functions up in `library`, a result of `dlopen`. Nothing else here may be called before.
