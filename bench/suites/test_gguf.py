@@ -2,19 +2,20 @@
 
 import json
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-gguf = pytest.importorskip("gguf", reason="needs the bench extra")
 pytest.importorskip("llama_cpp", reason="needs the bench extra")
 
-from bench import material  # noqa: E402
-from bench.comparisons.layers import active_bytes  # noqa: E402
-from bench.peers.gguf_files import gguf_file, write_f16  # noqa: E402
-from bench.peers.llamacpp import LlamaCpp  # noqa: E402
-from bench.random_checkpoints import write_random_checkpoint  # noqa: E402
+from bench import material
+from bench.comparisons.layers import active_bytes
+from bench.peers.gguf_files import gguf_file
+from bench.peers.gguf_writer import write_f16
+from bench.peers.llamacpp import LlamaCpp
+from bench.random_checkpoints import write_random_checkpoint
 
 SIZES = {"vocab_size": 160, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -100,8 +101,8 @@ def test_a_multimodal_checkpoint_gives_the_file_of_its_text_model(write, tmp_pat
 
 
 def test_another_family_is_refused(write):
-    with pytest.raises(ValueError, match="qwen2 is not converted to GGUF"):
-        write(SIZES | HEADS | {"model_type": "qwen2"})
+    with pytest.raises(ValueError, match="olmo is not converted to GGUF"):
+        write(SIZES | HEADS | {"model_type": "olmo"})
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -78,7 +78,7 @@ def _on_the_cpu_back_end(options: LoadOptions) -> LoadOptions:
 def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = None, neighbours: int = 1) -> Started:
     """`neighbours` counts the ranks that share this machine, this one included."""
     threads = options.threads or max(1, usable_cores() // neighbours)
-    checkpoint = open_checkpoint(options.model, options.revision, options.token)
+    checkpoint = open_checkpoint(options.model, options.revision, options.token, options.gguf_file)
     architecture = architecture_of(checkpoint, options.max_seq_len)
     config = architecture.config
     config.check_length(options.max_seq_len)
@@ -187,7 +187,7 @@ def _cache_dtype(choice: str, model: Decoder) -> str:
 def _open_draft(options: LoadOptions, target: Architecture) -> tuple[Checkpoint, Architecture] | None:
     if options.draft is None or options.draft == "ngram":
         return None
-    checkpoint = open_checkpoint(options.draft, token=options.token)  # The revision is the model's alone.
+    checkpoint = open_checkpoint(options.draft, token=options.token)  # The other options are the model's alone.
     architecture = architecture_of(checkpoint, options.max_seq_len)
     if architecture.config.prefix_lm or target.config.prefix_lm:
         raise ValueError('a GLM takes only draft="ngram"')

@@ -120,16 +120,17 @@ def load_model(
     *,
     revision: str | None = None,
     token: Token = None,
+    gguf_file: str | None = None,
     weights: str = "exact",
     backend: str = "auto",
     device: str | torch.device = "cpu",
     cache_dir: str | os.PathLike[str] | None = None,
     max_seq_len: int | None = None,
 ) -> TransformerDecoder:
-    """Load a decoder from a hub name, a folder or a transformers model. The options are those of `Engine.load`."""
+    """Load a decoder from any model that `Engine.load` takes. The options are those of that method."""
     check_choice("weights", weights, WEIGHTS)
     resolved = resolve_device(device, backend)
-    checkpoint = open_checkpoint(model, revision, token)
+    checkpoint = open_checkpoint(model, revision, token, gguf_file)
     architecture = architecture_of(checkpoint, None if max_seq_len is None else integer("max_seq_len", max_seq_len, 1))
     architecture.config.check_length(max_seq_len)
     storage = choose_storage(checkpoint, architecture, weights, resolve_backend(backend, resolved, cache_dir), resolved)

@@ -198,11 +198,11 @@ def test_both_sides_score_the_same_choices_and_say_their_instruction_sets(tiny):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_llama_cpp_runs_the_same_model(tiny, tmp_path, monkeypatch, family):
     pytest.importorskip("llama_cpp", reason="needs the bench extra")
-    from bench.peers import gguf_files, llamacpp
+    from bench.peers import gguf_writer, llamacpp
 
     monkeypatch.setattr(material, "CACHE", tmp_path)
     checkpoint, ids = tiny(family), list(range(5, 45))
-    gguf_files.write_f16(checkpoint.folder, material.converted(str(checkpoint.folder), "F16.gguf"))
+    gguf_writer.write_f16(checkpoint.folder, material.converted(str(checkpoint.folder), "F16.gguf"))
     peer = llamacpp.LlamaCpp(str(checkpoint.folder), 1, "F16", capacity=128, reuse=True)
     with torch.no_grad():
         expected = checkpoint.model(torch.tensor([ids])).logits[0]

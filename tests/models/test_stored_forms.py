@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from lockstep import Engine, load_model, save_quantized
 from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import SCHEMES, Quantized, dequantize
 from lockstep.models.checkpoint.folder import open_folder
 from lockstep.support.errors import CheckpointError
 from tests.checkpoints import VOCAB_SIZE, update_json
@@ -115,14 +116,23 @@ def mxfp4(tiny, tmp_path_factory):
 
 
 def test_mxfp4_experts_are_widened_exactly(mxfp4, tmp_path):
-    model, name = load_model(mxfp4.folder), "model.layers.1.mlp.experts.down_proj"
+    model, name = load_model(mxfp4.folder, weights="bf16"), "model.layers.1.mlp.experts.down_proj"
     torch.testing.assert_close(model(TOKENS), mxfp4.model(TOKENS).logits, atol=1e-4, rtol=0)
-    assert model._decoder.storage.weights == "bf16"
     for index in (), (slice(2, 4), slice(45, 70), slice(3, 9)):  # A rank's share can start inside a group.
         assert torch.equal(open_folder(mxfp4.folder).read(name, index).float(), mxfp4.model.get_parameter(name)[index])
     save_quantized(mxfp4.folder, tmp_path / "saved", weights="int4")
     widened = copy.deepcopy(mxfp4.model).bfloat16()
     assert torch.equal(load_model(tmp_path / "saved")(TOKENS), load_model(widened, weights="int4")(TOKENS))
+
+
+def test_mxfp4_experts_run_as_they_are(mxfp4):
+    model, name = load_model(mxfp4.folder), "model.layers.1.mlp.experts.down_proj"
+    assert model._decoder.storage.format_of("blocks.1.experts.0.down") == "mxfp4"
+    codes, scales, _ = open_folder(mxfp4.folder).read_quantized(name, (slice(2, 3), slice(3, 9), slice(32, 96)))
+    values = dequantize(Quantized(codes[0], scales[0]), SCHEMES["mxfp4"], 64)
+    assert torch.equal(values, mxfp4.model.get_parameter(name)[2, 32:96, 3:9].T)
+    expected = mxfp4.model(TOKENS).logits  # Only the experts' activations are rounded.
+    assert ((model(TOKENS) - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.02
 
 
 def test_mxfp4_blocks_without_their_scales_are_named(mxfp4, tmp_path):

@@ -15,7 +15,7 @@ _flag = panel("Model")
 
 @dataclass(frozen=True)
 class LoadFlags(LoadOptions):
-    model: Annotated[str, _flag("A hub name or a local folder.", "--model", "-m")] = DEFAULT_MODEL
+    model: Annotated[str, _flag("A hub name, a local folder or a GGUF file.", "--model", "-m")] = DEFAULT_MODEL
 
     def arguments(self) -> dict[str, Any]:
         """The keywords for `Engine.load`, `model` included."""

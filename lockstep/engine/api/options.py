@@ -9,6 +9,7 @@ import torch
 from lockstep.engine.runner.modes import COMPILE_MODES
 from lockstep.kernels.formats.matrix import DENSE_FORMATS
 from lockstep.models.checkpoint.folder import ModelSource
+from lockstep.models.checkpoint.gguf.files import check_gguf_file
 from lockstep.models.checkpoint.hub import Token, check_revision, check_token
 from lockstep.models.checkpoint.tokenizer_sources import TokenizerSource
 from lockstep.models.storage import WEIGHTS
@@ -26,6 +27,9 @@ class LoadOptions:
     revision: str | None = setting(None, check_revision, "A hub model's branch, tag or commit: main, if unset.")
     token: Token = setting(
         None, check_token, "The hub's access token: HF_TOKEN or that of the login, if unset.", repr=False
+    )
+    gguf_file: str | None = setting(
+        None, check_gguf_file, "The GGUF file to load from the model's repository or folder."
     )
     tokenizer: TokenizerSource | None = setting(
         None, None, "A hub name or a folder to take the tokenizer and chat template from: the model, if unset."

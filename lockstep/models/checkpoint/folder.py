@@ -1,16 +1,18 @@
 """A checkpoint in a folder, which is named by its path or by its name on the hub."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from lockstep.kernels.formats.quantized import Quantized
 from lockstep.models.checkpoint import mxfp4
 from lockstep.models.checkpoint.fp8 import Fp8Weights
-from lockstep.models.checkpoint.hub import Repository, Token, check_revision, check_token, local_folder
+from lockstep.models.checkpoint.gguf.checkpoint import GgufCheckpoint
+from lockstep.models.checkpoint.hub import Token, check_revision, check_token
 from lockstep.models.checkpoint.live import LiveCheckpoint
+from lockstep.models.checkpoint.locating import locate
 from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.checkpoint.weight_files import open_weight_files
 from lockstep.support.errors import CheckpointError
@@ -40,6 +42,9 @@ class FolderCheckpoint(Checkpoint):
     def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(self.folder, self.config)
 
+    def read_quantized(self, tensor_name: str, index: tuple[slice, ...]) -> Quantized:
+        return mxfp4.read_quantized(self._read_stored, tensor_name, index)
+
     def _read(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor:
         if tensor_name not in self._files:
             return mxfp4.read_widened(self._read_stored, tensor_name, self.shape(tensor_name), index)
@@ -49,25 +54,28 @@ class FolderCheckpoint(Checkpoint):
         return self._files[tensor_name].read(tensor_name, index)
 
 
-def open_checkpoint(model: ModelSource | Checkpoint, revision: str | None = None, token: Token = None) -> Checkpoint:
+def open_checkpoint(
+    model: ModelSource | Checkpoint, revision: str | None = None, token: Token = None, gguf_file: str | None = None
+) -> Checkpoint:
     """Whatever a user may pass as a model. The benchmarks bring a checkpoint of their own, with random weights."""
     if isinstance(model, Checkpoint):
         return model
     if isinstance(model, nn.Module):
+        if gguf_file is not None:
+            raise ValueError("gguf_file names a file in a folder or repository, but the model is already in memory")
         return LiveCheckpoint(model, check_revision("revision", revision), check_token("token", token))
     if not isinstance(model, str | os.PathLike):
-        raise TypeError(f"a model is a hub name, a folder or a transformers model, not {type(model).__name__}")
-    return open_folder(model, revision, token)
+        kinds = "a hub name, a folder, a GGUF file or a transformers model"
+        raise TypeError(f"a model is {kinds}, not {type(model).__name__}")
+    path, commit = locate(model, revision, token, gguf_file)
+    return (FolderCheckpoint if path.is_dir() else GgufCheckpoint)(os.fspath(model), path, commit)
 
 
 def open_folder(model: str | os.PathLike[str], revision: str | None = None, token: Token = None) -> FolderCheckpoint:
     """Open a local folder, or else the hub model of that name."""
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"a model is a hub name or a folder, not {type(model).__name__}")
-    name, revision, token = os.fspath(model), check_revision("revision", revision), check_token("token", token)
-    if folder := local_folder(model, "config.json and the weights"):
-        if revision:
-            warnings.warn(f"revision {revision!r} has no effect, since {name} is a folder", stacklevel=2)
-        return FolderCheckpoint(name, folder)
-    snapshot = Repository(name, revision, token).fetch_model()
-    return FolderCheckpoint(name, snapshot, commit=snapshot.name)
+    path, commit = locate(model, revision, token, gguf_file=None)
+    if not path.is_dir():
+        raise CheckpointError(f"{os.fspath(model)} is a GGUF model, which only loads: pass the original checkpoint")
+    return FolderCheckpoint(os.fspath(model), path, commit)

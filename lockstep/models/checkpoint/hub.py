@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lockstep.models.checkpoint.gguf.files import choose_model, models_among, split_names
 from lockstep.models.checkpoint.weight_files import choose_weight_file, shard_names
 from lockstep.models.families import read_architecture
 from lockstep.support.errors import CheckpointError, first_line
@@ -67,13 +68,25 @@ class Repository:
     token: Token = field(default=None, repr=False)
 
     def fetch_model(self) -> Path:
-        """The snapshot with the config, the weights and the tokenizer. The folder is named after its commit."""
+        """The snapshot with the config, the weights and the tokenizer, or else with the only GGUF model.
+
+        The folder is named after its commit.
+        """
         with self._explaining():
             folder = self._cached_snapshot(["config.json"])
             if folder is None or not _has_weights(folder):
                 return self._download_model()
         self._complete(folder, [_GENERATION_CONFIG])
         return folder
+
+    def fetch_gguf(self, file: str) -> Path:
+        """A snapshot with this file, and with the others of its model if that is split."""
+        with self._explaining():
+            cached = self._look_up(file)
+            folder = _snapshot_of(cached, file) if isinstance(cached, str) else None
+            if folder and all((folder / name).exists() for name in split_names(file)):
+                return folder
+            return self._download_gguf(self._list(), file)
 
     def fetch_tokenizer(self) -> Path:
         """A snapshot with the tokenizer, if the repository has one. No weights are downloaded."""
@@ -92,6 +105,8 @@ class Repository:
     def _download_model(self) -> Path:
         listing = self._list()
         weight_file = choose_weight_file(listing.files.__contains__)
+        if weight_file is None and models_among(listing.files):
+            return self._download_gguf(listing, None)
         if weight_file is None or "config.json" not in listing.files:
             raise CheckpointError(f"{self.name} lacks a config.json, or weights as safetensors or pytorch_model.bin")
         folder = self._download("config.json").parent
@@ -100,6 +115,14 @@ class Repository:
         index = [weight_file] if weight_file.endswith(".json") else []
         self._download_small_files(folder, listing, [_GENERATION_CONFIG, *index])
         self._add_to_snapshot(folder, listing.files.intersection(shard_names(folder, weight_file)))
+        return folder
+
+    def _download_gguf(self, listing: _Listing, wanted: str | None) -> Path:
+        first, *others = files = split_names(choose_model(self.name, listing.files, wanted))
+        if missing := [file for file in files if file not in listing.files]:
+            raise CheckpointError(f"{self.name} lacks {missing[0]}, which is a part of that model")
+        folder = _snapshot_of(self._download(first), first)
+        self._add_to_snapshot(folder, others)
         return folder
 
     def _complete(self, folder: Path, wanted: list[str]) -> None:
@@ -180,6 +203,11 @@ class Repository:
     @property
     def _not_cached(self) -> str:
         return "is neither a folder nor a cached model" + (f" at revision {self.revision!r}" if self.revision else "")
+
+
+def _snapshot_of(path: str | Path, file: str) -> Path:
+    """`file` is the name of `path` in its repository, where it may lie in a subfolder."""
+    return Path(path).parents[len(Path(file).parts) - 1]
 
 
 def _has_weights(folder: Path) -> bool:

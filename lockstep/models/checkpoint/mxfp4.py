@@ -1,4 +1,4 @@
-"""Reads the MXFP4 experts of gpt-oss as the bfloat16 stacks that they stand for. Every value is kept exactly.
+"""Reads the MXFP4 experts of gpt-oss, as they are or as the bfloat16 stacks that they stand for exactly.
 
 A stack `name` is stored as `name_blocks`, uint8 `[experts, outputs, groups, 16]`, and `name_scales`, uint8
 `[experts, outputs, groups]`. A byte holds two 4-bit floats, the earlier in its low half, and a group of 32 of them
@@ -10,9 +10,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from lockstep.kernels.formats.codes import pack_codes
+from lockstep.kernels.formats.quantized import Quantized
 from lockstep.models.checkpoint.source import Entry
 from lockstep.support.errors import CheckpointError
 from lockstep.support.sizes import divide_up
+
+Read = Callable[[str, tuple[slice, ...]], Tensor]
 
 _BLOCKS, _SCALES, _GROUP = "_blocks", "_scales", 32
 _LEVELS = [sign * level for sign in (1.0, -1.0) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -28,13 +32,20 @@ def widened_entries(stored: Mapping[str, Entry]) -> dict[str, Entry]:
         expected = Entry((*groups, _GROUP // 2), torch.uint8), Entry(groups, torch.uint8)
         if len(groups) < 3 or (blocks, scales) != expected:
             raise CheckpointError(f"{name}{_BLOCKS} and {name}{_SCALES} are not a whole pair of MXFP4 tensors")
-        entries[name] = Entry((groups[0], groups[2] * _GROUP, groups[1]), torch.bfloat16)
+        entries[name] = Entry((groups[0], groups[2] * _GROUP, groups[1]), torch.bfloat16, "mxfp4")
     return entries
 
 
-def read_widened(
-    read: Callable[[str, tuple[slice, ...]], Tensor], name: str, shape: tuple[int, ...], index: tuple[slice, ...]
-) -> Tensor:
+def read_quantized(read: Read, name: str, index: tuple[slice, ...]) -> Quantized:
+    """Part of a stack, as `[experts, outputs, inputs]`. Only the order of the codes differs from our format's."""
+    experts, outputs, inputs = index
+    stored = experts, outputs, slice(inputs.start // _GROUP, divide_up(inputs.stop, _GROUP))
+    blocks = read(name + _BLOCKS, stored)
+    codes = torch.stack([blocks & 15, blocks >> 4], dim=4).flatten(2)
+    return Quantized(pack_codes(codes.flatten(0, 1), 4).unflatten(0, codes.shape[:2]), read(name + _SCALES, stored))
+
+
+def read_widened(read: Read, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
     """`stack[index]`, for which only the groups concerned are `read`."""
     experts, inputs, outputs = (*index, *[slice(None)] * (3 - len(index)))
     start, stop, _ = inputs.indices(shape[1])

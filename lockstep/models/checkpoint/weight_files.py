@@ -147,12 +147,12 @@ def open_weight_files(folder: Path) -> list[WeightFile]:
         raise CheckpointError(f"{folder} has no weights: expected one of {', '.join(WEIGHT_FILES)}")
     paths = [folder / name for name in shard_names(folder, weight_file)]
     for path in paths:
-        _check_present(path)
+        check_present(path)
     reader = SafetensorsFile if "safetensors" in weight_file else PickleFile
     return [reader(path) for path in paths]
 
 
-def _check_present(path: Path) -> None:
+def check_present(path: Path) -> None:
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))

@@ -1,0 +1,23 @@
+import itertools
+
+import pytest
+
+from bench.peers.gguf_writer import Conversion, as_type
+from tests.gguf_models import MODELS, family_of
+
+
+@pytest.fixture
+def convert(tiny):
+    """`convert(name)` is one of `MODELS` on its way to becoming a file."""
+    return lambda name="llama", **options: Conversion(tiny(family_of(name), **MODELS[name] | options).folder)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """`write(conversion)` is the path of a new file, in float32 unless something else is asked for."""
+    numbers = itertools.count()
+
+    def write(conversion, encode=None, **options):
+        return conversion.write(tmp_path / f"model{next(numbers)}.gguf", encode or as_type("F32"), **options)
+
+    return write
