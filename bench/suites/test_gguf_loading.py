@@ -10,7 +10,8 @@ import torch
 pytest.importorskip("llama_cpp", reason="needs the bench extra")
 
 from bench import material
-from bench.peers.gguf_writer import Conversion, as_type
+from bench.peers.gguf_files import gguf_file
+from bench.peers.gguf_writer import Conversion, as_type, write_f16
 from bench.peers.llamacpp import LlamaCpp
 from lockstep import load_model
 from tests.checkpoints import VOCAB_SIZE, write_tiny
@@ -47,3 +48,39 @@ def test_both_give_the_same_logits_in_float32(model, name):
     path = Conversion(material.folder(model)).write(material.converted(model, "F32.gguf"), as_type("F32"))
     # llama.cpp keeps its keys and values in float16, so a router's near tie may go the other way at a position or two.
     assert errors(theirs(model, "F32"), ours(path)).quantile(0.95) < 0.005
+
+
+# These are wide enough for blocks of 256 columns. The quantiser mixes types from matrix to matrix and layer to layer.
+_WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+WIDE = {
+    "llama": _WIDE,
+    "qwen3_5": _WIDE | {"linear_num_value_heads": 8, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "qwen3_moe": _WIDE | {"moe_intermediate_size": 256},
+}
+KEPT = ["BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4_MOE"]
+
+
+def quantized(model, family, file_type):
+    """A file from llama.cpp's quantiser, its logits in float32, and how far llama.cpp's are from those."""
+    write_tiny(family, model, **MODELS[family] | WIDE[family])
+    write_f16(material.folder(model), material.converted(model, "F16.gguf"))
+    exact = ours(path := gguf_file(model, file_type), weights="fp32")
+    error = errors(theirs(model, file_type), exact).median()
+    assert error < 0.1  # So both have decoded the same weights.
+    return path, exact, error
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("file_type", KEPT)
+@pytest.mark.parametrize("family", WIDE)
+def test_a_kept_type_runs_about_as_close_to_its_exact_values_as_in_llama_cpp(model, family, file_type):
+    path, exact, their_error = quantized(model, family, file_type)
+    assert errors(ours(path), exact).median() < 1.2 * their_error
+
+
+@pytest.mark.parametrize("file_type", ["Q4_1", "Q5_1", "Q2_K", "Q3_K_M", "IQ3_S"])
+@pytest.mark.parametrize("family", WIDE)
+def test_another_type_is_decoded_as_in_llama_cpp_and_rounded_again_with_a_warning(model, family, file_type):
+    path, exact, _ = quantized(model, family, file_type)
+    with pytest.warns(UserWarning, match="cannot run as they are"):
+        assert errors(ours(path), exact).median() < 0.1

@@ -15,8 +15,9 @@ import pytest
 import torch
 from huggingface_hub import constants, file_download, hf_hub_download, utils
 
+from bench.peers.gguf_writer import Conversion, as_type
 from lockstep import Engine, LoadOptions, load_model, save_quantized
-from lockstep.models.checkpoint.folder import open_folder
+from lockstep.models.checkpoint.folder import open_checkpoint, open_folder
 from lockstep.support.errors import CheckpointError
 from tests.apps.commands import run
 from tests.checkpoints import CHAT_TEMPLATE, EOS_ID, update_json
@@ -290,3 +291,45 @@ def test_the_flags_reach_the_hub_and_the_token_reaches_no_output(hub, tiny, tmp_
     for model in (out / "int8", tiny(seed=1).folder):
         own = run("generate", "--model", model, "--device=cpu", "--weights=int8", "--seed=1", "--input", rows)
         assert own.rows == [expected]
+
+
+@pytest.fixture
+def gguf_repository(hub, tiny, tmp_path):
+    """The name of a repository with a split model in a subfolder, and with a projector."""
+    folder = hub.others["someone/tiny-GGUF"] = tmp_path / "gguf"
+    (folder / "F32").mkdir(parents=True)
+    Conversion(tiny().folder).write(folder / "F32" / "tiny.gguf", as_type("F32"), tensors_per_file=12)
+    (folder / "mmproj.gguf").write_text("unused")
+    return "someone/tiny-GGUF"
+
+
+def test_only_the_gguf_files_of_one_model_are_downloaded(hub, gguf_repository, tiny):
+    Conversion(tiny().folder).write(hub.others[gguf_repository] / "tiny-Q8_0.gguf", as_type("Q8_0"))
+    first = "F32/tiny-00001-of-00002.gguf"
+    with pytest.raises(CheckpointError, match=f"Choose one as gguf_file: {first}, tiny-Q8_0.gguf$"):
+        load_model(gguf_repository)
+    with pytest.raises(CheckpointError, match=f"has no file absent.gguf: it has {first}"):
+        load_model(gguf_repository, gguf_file="absent.gguf")
+    with Engine.load(gguf_repository, gguf_file=first, **QUIET) as engine:
+        assert engine.stats()["revision"] == COMMIT
+    fetched = {path.partition("/resolve/")[2].partition("/")[2] for path in hub.requests if "/resolve/" in path}
+    assert fetched == {first, "F32/tiny-00002-of-00002.gguf"}
+    hub.requests.clear()
+    checkpoint = open_checkpoint(f"{gguf_repository}/{first}")
+    assert torch.equal(checkpoint.read("lm_head.weight"), tiny().model.lm_head.weight)
+    assert hub.requests == []
+
+
+def test_the_only_gguf_model_needs_no_name_and_a_partial_download_is_completed(hub, gguf_repository):
+    first = open_checkpoint(gguf_repository).path
+    second = first.with_name("tiny-00002-of-00002.gguf")
+    second.unlink()
+    assert open_checkpoint(gguf_repository, gguf_file=f"F32/{first.name}").commit == COMMIT
+    assert second.exists()
+
+
+def test_a_repository_that_lacks_a_part_is_refused_before_any_download(hub, gguf_repository):
+    (hub.others[gguf_repository] / "F32" / "tiny-00002-of-00002.gguf").unlink()
+    with pytest.raises(CheckpointError, match=r"lacks F32/tiny-00002-of-00002\.gguf"):
+        load_model(gguf_repository)
+    assert not any("/resolve/" in path for path in hub.requests)

@@ -204,6 +204,7 @@ def _gemma4(file: Hyperparameters) -> Config:
         {"head_dim": head_dims[kind], "num_key_value_heads": kv_heads}
         for kind, kv_heads in zip(kinds, file.per_layer(_KV_HEADS), strict=True)
     ]
+    layer_table = file.tensors.get("per_layer_token_embd.weight")
     if file.count("expert_count", 0) and file.has_tensor("blk.*.ffn_gate_inp.weight"):
         config |= _experts(file) | {"enable_moe_block": True, "top_k_experts": file.size("expert_used_count")}
     return config | heads[0] | {
@@ -214,7 +215,7 @@ def _gemma4(file: Hyperparameters) -> Config:
         "intermediate_size": widths[0],
         "use_double_wide_mlp": widths[-1] != widths[0],
         "hidden_size_per_layer_input": file.count("embedding_length_per_layer_input", 0),
-        "vocab_size_per_layer_input": file.tensors["token_embd.weight"].shape[0],
+        "vocab_size_per_layer_input": layer_table.shape[0] if layer_table else None,
         "final_logit_softcapping": file.number_or_zero("final_logit_softcapping", None),
     }  # fmt: skip
 
