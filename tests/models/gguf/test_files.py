@@ -108,7 +108,7 @@ def test_any_file_of_a_split_model_loads_all_of_it(tiny, convert, write, tmp_pat
     with pytest.raises(CheckpointError, match=f"{third.name} is missing"):
         load_model(first)
     third.write_bytes(second.read_bytes())
-    with pytest.raises(CheckpointError, match="is named as file 3 of 3, but has split.no = 1"):
+    with pytest.raises(CheckpointError, match=r"is named as file 3 of 3, but has split\.no = 1"):
         load_model(first)
     with pytest.raises(CheckpointError, match="split model need their own names"):
         load_model(first.rename(tmp_path / "renamed.gguf"))
