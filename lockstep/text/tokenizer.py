@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lockstep.support.errors import CheckpointError
 from lockstep.text.chat import ChatTemplate, find_template
 from lockstep.text.vocabularies import choose_vocabulary_files, load_vocabulary
 from lockstep.text.vocabularies.base import TokenizerSettings, Vocabulary
@@ -128,3 +129,15 @@ def load_tokenizer(folder: Path, model_config: Mapping[str, Any]) -> Tokenizer |
     settings = TokenizerSettings.read(folder, model_config)
     vocabulary = load_vocabulary([folder / name for name in files], settings)
     return Tokenizer(vocabulary, find_template(folder, settings.options))
+
+
+def load_gguf_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
+    """The tokenizer in a GGUF file, if it has one. `metadata` maps the file's keys to plain Python values."""
+    if metadata.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
+        return None
+    from lockstep.text.vocabularies.gguf.vocabulary import GgufVocabulary
+
+    template = metadata.get("tokenizer.chat_template")  # Of several named templates, this is the default one.
+    if not isinstance(template, str | None):
+        raise CheckpointError("the GGUF file's tokenizer is damaged: tokenizer.chat_template must be a string")
+    return Tokenizer(GgufVocabulary(metadata), template)

@@ -49,17 +49,12 @@ class PipelineVocabulary:
         self.prefix, self.suffix = _wrapping(pipeline)
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        pipeline = self._pipeline if first else self._spaceless_pipeline
-        if len(text) < _LONG_TEXT:
-            return pipeline.encode(text, add_special_tokens=False).ids
-        # Only the batch call lets go of the GIL, which running streams need. It also starts a thread pool.
-        return pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return encode_with(self._pipeline if first else self._spaceless_pipeline, text)
 
     def token_bytes(self, token_id: int, *, first: bool) -> bytes:
         token = self._pipeline.id_to_token(token_id) or ""
         if self._byte_level:
-            spelled_in_bytes = token_id not in self._added and all(letter in _BYTE_OF for letter in token)
-            return bytes(_BYTE_OF[letter] for letter in token) if spelled_in_bytes else token.encode()
+            return token.encode() if token_id in self._added else bytes_of(token)
         if self._byte_fallback and token in _FALLBACK_BYTES:
             return _FALLBACK_BYTES[token]
         return (self._decode([token]) if first else self._decode(["a", token])[1:]).encode()
@@ -76,6 +71,18 @@ class PipelineVocabulary:
         for stage in ("normalizer", "pre_tokenizer"):
             description[stage] = json.loads(json.dumps(description[stage]), object_hook=_without_space)
         return tokenizers.Tokenizer.from_str(json.dumps(description))
+
+
+def encode_with(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
+    if len(text) < _LONG_TEXT:
+        return pipeline.encode(text, add_special_tokens=False).ids
+    # Only the batch call lets go of the GIL, which running streams need. It also starts a thread pool.
+    return pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def bytes_of(token: str) -> bytes:
+    """The bytes that a token of a byte-level vocabulary spells. One with other characters stands for itself."""
+    return bytes(map(_BYTE_OF.__getitem__, token)) if _BYTE_OF.keys() >= set(token) else token.encode()
 
 
 def from_tokenizer_json(path: Path, settings: TokenizerSettings) -> PipelineVocabulary:
