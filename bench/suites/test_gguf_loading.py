@@ -15,7 +15,7 @@ from bench.peers.gguf_writer import Conversion, as_type, write_f16
 from bench.peers.llamacpp import LlamaCpp
 from lockstep import load_model
 from tests.checkpoints import VOCAB_SIZE, write_tiny
-from tests.gguf_models import MODELS, family_of
+from tests.gguf_models import MODELS, family_of, random_blocks
 
 IDS = torch.randint(VOCAB_SIZE, (100,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -84,3 +84,17 @@ def test_another_type_is_decoded_as_in_llama_cpp_and_rounded_again_with_a_warnin
     path, exact, _ = quantized(model, family, file_type)
     with pytest.warns(UserWarning, match="cannot run as they are"):
         assert errors(ours(path), exact).median() < 0.1
+
+
+def test_both_multiply_nvfp4_matrices_by_their_scales(model):
+    write_tiny("qwen3_moe", model, **MODELS["qwen3_moe"] | WIDE["qwen3_moe"])
+    conversion, store = Conversion(material.folder(model)), as_type("F32")
+    scales = {"blk.0.attn_v": torch.tensor([3.0]), "blk.1.ffn_up_exps": torch.linspace(0.5, 4, 6)}
+    conversion.tensors |= {f"{stem}.scale": values for stem, values in scales.items()}
+
+    def encode(name, values):
+        is_scaled = name.removesuffix(".weight") in scales
+        return random_blocks("NVFP4", values.shape, spread=0.05) if is_scaled else store(name, values)
+
+    path = conversion.write(material.converted(model, "NVFP4.gguf"), encode)
+    assert errors(theirs(model, "NVFP4"), ours(path, weights="fp32")).median() < 0.02

@@ -85,6 +85,16 @@ def test_other_types_are_read_as_floats(pair, ggml_type):
     assert torch.equal(quantized.read(name, index), floats.read(name)[index])
 
 
+def test_nvfp4_matrices_are_multiplied_by_their_scales(convert, write):
+    conversion = convert("mixtral", **WIDE["mixtral"])
+    scales = {"attn_v.scale": [0.5], "attn_v.input_scale": [9.0], "ffn_up_exps.scale": [1.0, 2.0, 3.0, 4.0]}
+    conversion.tensors |= {f"blk.0.{name}": torch.tensor(values) for name, values in scales.items()}
+    checkpoint = open_checkpoint(write(conversion, lambda _, values: random_blocks("NVFP4", values.shape)))
+    values, experts = (gguf.dequantize(*random_blocks("NVFP4", shape)) for shape in [(128, 256), (4, 256, 256)])
+    assert np.array_equal(checkpoint.read("model.layers.0.self_attn.v_proj.weight"), 0.5 * values)
+    assert np.array_equal(checkpoint.read("model.layers.0.block_sparse_moe.experts.2.w3.weight"), 3 * experts[2])
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", WIDE)
 def test_a_file_of_mixed_types_runs_in_them(pair, name):

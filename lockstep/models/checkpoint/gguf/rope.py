@@ -4,6 +4,7 @@ import math
 import warnings
 from typing import Any
 
+from lockstep.models.checkpoint.gguf.ggml import FLOAT_TYPES
 from lockstep.models.checkpoint.gguf.hyperparameters import Hyperparameters
 from lockstep.support.errors import CheckpointError
 
@@ -51,8 +52,12 @@ def _longrope(file: Hyperparameters) -> dict[str, Any]:
 
 
 def _factors(file: Hyperparameters, name: str) -> list[float]:
-    if (tensor := file.tensors.get(f"{name}.weight")) is None or len(tensor.shape) != 1:
-        raise CheckpointError(f"there is no vector {name}.weight")
+    if (
+        (tensor := file.tensors.get(f"{name}.weight")) is None
+        or len(tensor.shape) != 1
+        or tensor.type not in FLOAT_TYPES
+    ):
+        raise CheckpointError(f"there is no vector of floats {name}.weight")
     return tensor.read().tolist()
 
 

@@ -21,7 +21,7 @@ class View:
     stored: GgmlTensor
     rows: np.ndarray | None = None
     columns: np.ndarray | None = None
-    restore: Callable[[Tensor], Tensor] | None = None  # This works on each value alone, and only vectors have it.
+    restore: Callable[[Tensor], Tensor] | None = None  # This works on each value. It is only for `read`.
     transposed: bool = False
 
     @property
