@@ -1,4 +1,4 @@
-"""A tokenizer that comes apart from its model: a hub name, a folder, or an object of transformers or tokenizers."""
+"""A tokenizer that comes apart from its model: a hub name, a folder, a GGUF file, or another library's object."""
 
 import os
 from collections.abc import Iterator
@@ -7,10 +7,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
+from lockstep.models.checkpoint.gguf.files import is_gguf
+from lockstep.models.checkpoint.gguf.header import read_headers
 from lockstep.models.checkpoint.hub import Repository, Token, local_folder
 from lockstep.support.errors import CheckpointError
 from lockstep.support.files import read_json
-from lockstep.text.tokenizer import Tokenizer, load_tokenizer
+from lockstep.text.tokenizer import Tokenizer, load_gguf_tokenizer, load_tokenizer
 from lockstep.text.vocabularies import choose_vocabulary_files
 
 
@@ -24,6 +26,10 @@ TokenizerSource = str | os.PathLike[str] | LiveTokenizer
 
 
 def open_tokenizer(source: TokenizerSource, revision: str | None, token: Token) -> Tokenizer:
+    if isinstance(source, str | os.PathLike) and is_gguf(path := Path(os.path.expanduser(source))):
+        if (tokenizer := load_gguf_tokenizer(read_headers(path).metadata)) is None:
+            raise CheckpointError(f"{path} has no tokenizer")
+        return tokenizer
     with tokenizer_folder(source, revision, token) as folder:
         tokenizer = load_tokenizer(folder, read_json(folder / "config.json"))
     assert tokenizer is not None

@@ -15,6 +15,7 @@ from lockstep import CheckpointError, Engine, load_model, save_quantized
 from lockstep.models.checkpoint.folder import open_checkpoint
 from lockstep.models.checkpoint.gguf.header import read_header
 from tests.apps.commands import run
+from tests.checkpoints import BOS_ID
 from tests.engine.support import PROMPT, QUIET, assert_greedy, greedy
 
 HEAD = "lm_head.weight"
@@ -43,6 +44,25 @@ def test_an_engine_generates_from_a_file_with_a_file_as_its_draft(tiny, convert,
     with Engine.load(path, draft=draft, **QUIET) as engine:
         assert_greedy(tiny().model, engine.generate(PROMPT, greedy()))
         assert engine.stats()["model"] == str(path)
+
+
+def test_the_tokenizer_and_chat_template_come_from_the_file(tiny, convert, write):
+    conversion, vocabulary = convert(), gguf.BpeVocab(tiny().folder)
+    writer, tokens = conversion.writer, [token for token, _, _ in vocabulary.all_tokens()]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.NORMAL] * BOS_ID + [gguf.TokenType.CONTROL] * 2)
+    gguf.SpecialVocab(tiny().folder, load_merges=True).add_to_gguf(writer)
+    path, chat = write(conversion), [{"role": "user", "content": "The sea is cold"}]
+    with Engine.load(tiny().folder, **QUIET) as engine:
+        expected = engine.generate(chat, greedy())
+    for model, tokenizer in (path, None), (tiny(tokenizer=False).folder, path):
+        with Engine.load(model, tokenizer=tokenizer, **QUIET) as engine:
+            reply = engine.generate(chat, greedy())
+        assert (reply.prompt_token_ids, reply.text) == (expected.prompt_token_ids, expected.text)
+    with pytest.raises(CheckpointError, match="has no tokenizer"):
+        Engine.load(path, tokenizer=write(convert()), **QUIET)
 
 
 def test_generation_settings_come_from_the_metadata(convert, write):

@@ -13,6 +13,7 @@ from lockstep.models.checkpoint.gguf.tensors import list_views
 from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.families import read_architecture
 from lockstep.support.errors import CheckpointError
+from lockstep.text.tokenizer import Tokenizer, load_gguf_tokenizer
 
 
 class GgufCheckpoint(Checkpoint):
@@ -32,6 +33,9 @@ class GgufCheckpoint(Checkpoint):
 
     def generation_config(self) -> dict[str, Any]:
         return read_generation_config(self._header.metadata)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return load_gguf_tokenizer(self._header.metadata)
 
     def read_quantized(self, tensor_name: str, index: tuple[slice, ...]) -> Quantized:
         return self._views[tensor_name].read_quantized(*index)
