@@ -14,7 +14,7 @@ from bench.peers.gguf_files import gguf_file
 from bench.peers.gguf_writer import Conversion, as_type, write_f16
 from bench.peers.llamacpp import LlamaCpp
 from lockstep import load_model
-from tests.checkpoints import VOCAB_SIZE, write_tiny
+from tests.checkpoints import FAMILIES, VOCAB_SIZE, write_tiny
 from tests.gguf_models import MODELS, family_of, random_blocks
 
 IDS = torch.randint(VOCAB_SIZE, (100,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -98,3 +98,14 @@ def test_both_multiply_nvfp4_matrices_by_their_scales(model):
 
     path = conversion.write(material.converted(model, "NVFP4.gguf"), encode)
     assert errors(theirs(model, "NVFP4"), ours(path, weights="fp32")).median() < 0.02
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_runs_the_mixture_of_types_that_the_quantiser_gives_it(model, family):
+    """At these widths, Q4_K_M stands for a mixture of Q5_0, Q8_0 and F16."""
+    write_tiny(family, model, **MODELS[family])
+    write_f16(material.folder(model), material.converted(model, "F16.gguf"))
+    exact = ours(path := gguf_file(model, "Q4_K_M"), weights="fp32")
+    assert errors(ours(path), exact).median() < 0.1
+    assert errors(theirs(model, "Q4_K_M"), exact).median() < 0.1

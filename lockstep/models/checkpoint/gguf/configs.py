@@ -10,15 +10,22 @@ from typing import Any
 
 from lockstep.models.checkpoint.gguf.header import Header
 from lockstep.models.checkpoint.gguf.hyperparameters import Hyperparameters
-from lockstep.models.checkpoint.gguf.rope import rope_parameters
+from lockstep.models.checkpoint.gguf.shapes import (
+    KV_HEADS,
+    PATTERN,
+    WIDTH,
+    WINDOW,
+    Config,
+    read_attention,
+    read_decoder,
+    read_experts,
+    read_layer_types,
+    with_unscaled_windows,
+)
 from lockstep.models.families.llama import FULL, SLIDING
 from lockstep.support.errors import CheckpointError
 from lockstep.support.exact import power
 
-Config = dict[str, Any]
-
-_KV_HEADS, _WIDTH = "attention.head_count_kv", "feed_forward_length"
-_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 _SIGMOID = 2  # This is llama.cpp's number for that way of scoring experts.
 
 
@@ -55,69 +62,19 @@ def _architecture(metadata: dict[str, Any]) -> str:
     return architecture
 
 
-def _attention(file: Hyperparameters, *, truncates: bool = True) -> Config:
-    """What every architecture but GPT-2 has. A family without a window refuses one that could take effect."""
-    heads = file.size("attention.head_count")
-    head_dim = file.size("attention.key_length", file.size("embedding_length") // heads)
-    file.expect("attention.value_length", head_dim)
-    return {
-        "head_dim": head_dim,
-        "rms_norm_eps": file.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": rope_parameters(file, head_dim, truncates=truncates),
-        "sliding_window": file.count(_WINDOW, 0) or None,
-        "attention_bias": file.has_tensor("blk.*.attn_output.bias"),
-    }
-
-
-def _decoder(file: Hyperparameters, model_type: str, *, truncates: bool = True) -> Config:
-    """A model like Llama, all of whose layers have the same sizes."""
-    return _attention(file, truncates=truncates) | {
-        "model_type": model_type,
-        "num_key_value_heads": file.size(_KV_HEADS, file.size("attention.head_count")),
-        "intermediate_size": file.count(_WIDTH, 0) or None,
-        "mlp_bias": file.has_tensor("blk.*.ffn_down.bias"),
-    }
-
-
-def _experts(file: Hyperparameters) -> Config:
-    return {
-        "num_experts": file.size("expert_count"),
-        "num_experts_per_tok": file.size("expert_used_count"),
-        "moe_intermediate_size": file.size("expert_feed_forward_length", file.get(_WIDTH)),
-    }
-
-
-def _layer_types(file: Hyperparameters, period: int) -> list[str]:
-    """Unless the file lists the sliding layers, the last one of each period is full."""
-    if isinstance(file.get(_PATTERN), list):
-        slides = file.per_layer(_PATTERN)
-    else:
-        period = file.size(_PATTERN, period)
-        slides = [(layer + 1) % period for layer in range(file.depth)]
-    return [SLIDING if flag else FULL for flag in slides]
-
-
-def _with_unscaled_windows(file: Hyperparameters, config: Config, period: int, theta: float | None) -> Config:
-    """Add sliding layers, whose rope is never scaled. Without a `theta` they have that of the full ones."""
-    full, kinds = config["rope_parameters"], _layer_types(file, period)
-    sliding = {"rope_theta": file.number("rope.freq_base_swa", theta or full["rope_theta"])}
-    kinds = kinds if config["sliding_window"] else [FULL] * file.depth
-    return config | {"layer_types": kinds, "rope_parameters": {FULL: full, SLIDING: sliding}}
-
-
 def _gpt2(file: Hyperparameters) -> Config:
     epsilon = file.number("attention.layer_norm_epsilon")
-    return {"model_type": "gpt2", "n_inner": file.size(_WIDTH), "layer_norm_epsilon": epsilon}
+    return {"model_type": "gpt2", "n_inner": file.size(WIDTH), "layer_norm_epsilon": epsilon}
 
 
 def _llama(file: Hyperparameters) -> Config:
     if file.count("expert_count", 0):
-        return _decoder(file, "mixtral") | _experts(file)
-    return _decoder(file, "mistral" if file.count(_WINDOW, 0) else "llama")
+        return read_decoder(file, "mixtral") | read_experts(file)
+    return read_decoder(file, "mistral" if file.count(WINDOW, 0) else "llama")
 
 
 def _mistral3(file: Hyperparameters) -> Config:
-    config = _decoder(file, "ministral3")
+    config = read_decoder(file, "ministral3")
     if growth := file.number_or_zero("attention.temperature_scale", None):
         period = file.size("rope.scaling.original_context_length", file.size("context_length"))
         config["rope_parameters"] |= {"llama_4_scaling_beta": growth, "original_max_position_embeddings": period}
@@ -125,7 +82,7 @@ def _mistral3(file: Hyperparameters) -> Config:
 
 
 def _smollm3(file: Hyperparameters) -> Config:
-    config = _decoder(file, "smollm3")
+    config = read_decoder(file, "smollm3")
     if file.get("attention.rope_pattern") is not None:
         config["no_rope_layers"] = file.per_layer("attention.rope_pattern")
     return config
@@ -133,9 +90,9 @@ def _smollm3(file: Hyperparameters) -> Config:
 
 def _granite(file: Hyperparameters) -> Config:
     file.expect("rope.scaling.finetuned", True)  # For Granite, False means that the model has no rope.
-    config = _decoder(file, "granite")
+    config = read_decoder(file, "granite")
     if file.count("expert_count", 0):
-        config |= _experts(file) | {"model_type": "granitemoe"}
+        config |= read_experts(file) | {"model_type": "granitemoe"}
     return config | {
         "attention_multiplier": file.number_or_zero("attention.scale", None) or power(config["head_dim"], -0.5),
         "embedding_multiplier": file.number_or_zero("embedding_scale", None) or 1.0,
@@ -145,12 +102,12 @@ def _granite(file: Hyperparameters) -> Config:
 
 
 def _qwen3moe(file: Hyperparameters) -> Config:
-    return _decoder(file, "qwen3_moe") | _experts(file) | {"norm_topk_prob": True}
+    return read_decoder(file, "qwen3_moe") | read_experts(file) | {"norm_topk_prob": True}
 
 
 def _qwen35(file: Hyperparameters) -> Config:
     """llama.cpp describes a gated delta network with the keys that it has for Mamba."""
-    config, value_heads = _decoder(file, "qwen3_5_text"), file.size("ssm.time_step_rank")
+    config, value_heads = read_decoder(file, "qwen3_5_text"), file.size("ssm.time_step_rank")
     config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     if file.get("attention.recurrent_layers") is not None:
         recurrent = file.per_layer("attention.recurrent_layers")
@@ -166,47 +123,47 @@ def _qwen35(file: Hyperparameters) -> Config:
 
 
 def _qwen35moe(file: Hyperparameters) -> Config:
-    shared = file.size("expert_shared_feed_forward_length", file.get(_WIDTH))
-    config = _qwen35(file) | _experts(file)
+    shared = file.size("expert_shared_feed_forward_length", file.get(WIDTH))
+    config = _qwen35(file) | read_experts(file)
     return config | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": shared}
 
 
 def _gemma(file: Hyperparameters, model_type: str, depth_of_27b: int) -> Config:
     """No key gives the scale of the scores. The 27B models have an unusual one, and are known by their depth."""
-    config = _decoder(file, model_type)
+    config = read_decoder(file, model_type)
     unusual = file.size("embedding_length") // file.size("attention.head_count")
     return config | {"query_pre_attn_scalar": unusual if file.depth == depth_of_27b else config["head_dim"]}
 
 
 def _gemma2(file: Hyperparameters) -> Config:
     return _gemma(file, "gemma2", 46) | {
-        "sliding_window": file.size(_WINDOW, 4096),
-        "layer_types": _layer_types(file, 2),
+        "sliding_window": file.size(WINDOW, 4096),
+        "layer_types": read_layer_types(file, 2),
         "attn_logit_softcapping": file.number_or_zero("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": file.number_or_zero("final_logit_softcapping", 30.0),
     }
 
 
 def _gemma3(file: Hyperparameters) -> Config:
-    config = _with_unscaled_windows(file, _gemma(file, "gemma3_text", 62), period=6, theta=1e4)
+    config = with_unscaled_windows(file, _gemma(file, "gemma3_text", 62), period=6, theta=1e4)
     return config | {"final_logit_softcapping": file.number_or_zero("final_logit_softcapping", None)}
 
 
 def _gemma4(file: Hyperparameters) -> Config:
-    config = _with_unscaled_windows(file, _attention(file), period=6, theta=1e4)
-    kinds, widths = config["layer_types"], file.per_layer(_WIDTH)
+    config = with_unscaled_windows(file, read_attention(file), period=6, theta=1e4)
+    kinds, widths = config["layer_types"], file.per_layer(WIDTH)
     if kinds[-1] != FULL:
-        file.fail(_PATTERN, "must end with a full layer")
+        file.fail(PATTERN, "must end with a full layer")
     head_dims = {FULL: config["head_dim"], SLIDING: file.size("attention.key_length_swa")}
     file.expect("attention.value_length_swa", head_dims[SLIDING])
     file.expect("rope.dimension_count_swa", head_dims[SLIDING])
     heads = [
         {"head_dim": head_dims[kind], "num_key_value_heads": kv_heads}
-        for kind, kv_heads in zip(kinds, file.per_layer(_KV_HEADS), strict=True)
+        for kind, kv_heads in zip(kinds, file.per_layer(KV_HEADS), strict=True)
     ]
     layer_table = file.tensors.get("per_layer_token_embd.weight")
     if file.count("expert_count", 0) and file.has_tensor("blk.*.ffn_gate_inp.weight"):
-        config |= _experts(file) | {"enable_moe_block": True, "top_k_experts": file.size("expert_used_count")}
+        config |= read_experts(file) | {"enable_moe_block": True, "top_k_experts": file.size("expert_used_count")}
     return config | heads[0] | {
         "model_type": "gemma4_text",
         "per_layer_config": {str(layer): own for layer, own in enumerate(heads)},
@@ -221,18 +178,18 @@ def _gemma4(file: Hyperparameters) -> Config:
 
 
 def _gpt_oss(file: Hyperparameters) -> Config:
-    config = _decoder(file, "gpt_oss", truncates=False) | _experts(file)
-    return config | {"intermediate_size": config["moe_intermediate_size"], "layer_types": _layer_types(file, 2)}
+    config = read_decoder(file, "gpt_oss", truncates=False) | read_experts(file)
+    return config | {"intermediate_size": config["moe_intermediate_size"], "layer_types": read_layer_types(file, 2)}
 
 
 def _lfm2(file: Hyperparameters) -> Config:
     """A layer with no key heads is a convolution."""
-    config, kv_heads = _attention(file), file.per_layer(_KV_HEADS)
+    config, kv_heads = read_attention(file), file.per_layer(KV_HEADS)
     return config | {
         "model_type": "lfm2",
         "layer_types": [FULL if heads else "conv" for heads in kv_heads],
         "num_key_value_heads": max(kv_heads),
-        "intermediate_size": file.size(_WIDTH),
+        "intermediate_size": file.size(WIDTH),
         "block_auto_adjust_ff_dim": False,
         "norm_eps": config["rms_norm_eps"],
         "conv_L_cache": file.size("shortconv.l_cache"),
@@ -243,17 +200,17 @@ def _lfm2(file: Hyperparameters) -> Config:
 def _lfm2moe(file: Hyperparameters) -> Config:
     file.expect("expert_gating_func", _SIGMOID)
     dense_layers = file.count("leading_dense_block_count", 0)
-    return _lfm2(file) | _experts(file) | {"model_type": "lfm2_moe", "num_dense_layers": dense_layers}
+    return _lfm2(file) | read_experts(file) | {"model_type": "lfm2_moe", "num_dense_layers": dense_layers}
 
 
 def _olmo2(file: Hyperparameters) -> Config:
     """Olmo 2 is Olmo 3 without sliding layers."""
-    return _with_unscaled_windows(file, _decoder(file, "olmo3"), period=4, theta=None)
+    return with_unscaled_windows(file, read_decoder(file, "olmo3"), period=4, theta=None)
 
 
 def _phi3(file: Hyperparameters) -> Config:
     """Phi-3's reader would otherwise assume an original length of its own."""
-    config = _decoder(file, "phi3")
+    config = read_decoder(file, "phi3")
     config["rope_parameters"].setdefault("original_max_position_embeddings", file.size("context_length"))
     return config
 
@@ -272,8 +229,8 @@ _READERS: dict[str, Callable[[Hyperparameters], Config]] = {
     "mistral3": _mistral3,
     "olmo2": _olmo2,
     "phi3": _phi3,
-    "qwen2": partial(_decoder, model_type="qwen2"),
-    "qwen3": partial(_decoder, model_type="qwen3"),
+    "qwen2": partial(read_decoder, model_type="qwen2"),
+    "qwen3": partial(read_decoder, model_type="qwen3"),
     "qwen35": _qwen35,
     "qwen35moe": _qwen35moe,
     "qwen3moe": _qwen3moe,
