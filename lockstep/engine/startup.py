@@ -1,5 +1,6 @@
 """Loads an engine's parts and starts its thread."""
 
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
@@ -35,6 +36,7 @@ from lockstep.models.sharding.shard import WHOLE, Shard
 from lockstep.models.state import CacheTensors
 from lockstep.models.storage import choose_storage
 from lockstep.support.cores import usable_cores
+from lockstep.support.errors import CheckpointError
 from lockstep.support.memory import allocate_cache, free_memory, release_freed_memory
 from lockstep.support.progress import showing_progress
 from lockstep.text.tokenizer import Tokenizer
@@ -196,7 +198,12 @@ def _open_draft(options: LoadOptions, target: Architecture) -> tuple[Checkpoint,
 
 def _check_draft_tokens(draft: Checkpoint, tokenizer: Tokenizer) -> None:
     """Either may have added tokens that the other lacks."""
-    if (own := draft.tokenizer()) is None:
+    try:
+        own = draft.tokenizer()
+    except CheckpointError as error:  # Only this check needs the draft's tokenizer.
+        warnings.warn(f"The draft model's tokens cannot be compared with the model's: {error}", stacklevel=2)
+        return
+    if own is None:
         return
     shared = range(0, min(own.vocab_size, tokenizer.vocab_size), 97)
     if any(own.token_bytes(token) != tokenizer.token_bytes(token) for token in shared):

@@ -3,27 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lockstep.text.vocabularies.gguf.added import END_TOKENS
+
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
-}
-# The converter keeps only one of a model's end tokens, so llama.cpp knows the others by their spelling.
-_END_TOKENS = {
-    "<end_of_turn>",
-    "<eos>",
-    "<turn|>",
-    "<|call|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<|return|>",
-    "<|tool_response>",
 }
 
 
@@ -40,7 +27,7 @@ def _end_ids(metadata: Mapping[str, Any]) -> list[int]:
     stated = [metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
     tokens = metadata.get("tokenizer.ggml.tokens")
     tokens = tokens if isinstance(tokens, list) else []
-    spelled = {token: number for number, token in enumerate(tokens) if token in _END_TOKENS}
+    spelled = {token: number for number, token in enumerate(tokens) if token in END_TOKENS}
     if "<|return|>" in spelled:  # In gpt-oss, <|end|> closes the reasoning, and the answer is yet to come.
         spelled.pop("<|end|>", None)
     return list(dict.fromkeys(number for number in (*stated, *spelled.values()) if type(number) is int))

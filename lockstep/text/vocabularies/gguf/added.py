@@ -1,17 +1,15 @@
 """The tokens that are cut out of a text whole, before an encoder sees the rest."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 from lockstep.text.vocabularies.gguf.table import TokenTable, TokenType
 
-# Converters have often given these the wrong type, so llama.cpp knows them by their spelling.
-_END_MARKERS = (
+# These end a reply. A file names few of them and may give them the wrong type, so llama.cpp goes by their spelling.
+END_TOKENS = {
     "<end_of_turn>", "<eos>", "<turn|>", "<|call|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>", "<|eom_id|>",
-    "<|eot_id|>", "<|im_end|>", "<|return|>", "<｜end▁of▁sentence｜>",
-)  # fmt: skip
-_SPACES = re.compile(r"\s*", re.ASCII)
+    "<|eot_id|>", "<|im_end|>", "<|return|>", "<|tool_response>", "<｜end▁of▁sentence｜>",
+}  # fmt: skip
 
 
 class AddedTokens:
@@ -20,9 +18,10 @@ class AddedTokens:
     def __init__(self, table: TokenTable) -> None:
         types = {token: table.types[token_id] for token, token_id in table.ids.items()}
         special = {token for token, kind in types.items() if kind in (TokenType.CONTROL, TokenType.UNKNOWN)}
-        special.update(token for token in _END_MARKERS if token in types)
+        special |= types.keys() & END_TOKENS
         added = special | {token for token, kind in types.items() if kind == TokenType.USER_DEFINED}
-        if "</s>" in types and "<|tool_response>" not in types:  # Only in Gemma 4 does llama.cpp take it for HTML.
+        # llama.cpp also cuts out an ordinary "</s>", such as Qwen's, except in Gemma 4's vocabulary.
+        if "</s>" in types and "<|tool_response>" not in types:
             added.add("</s>")
         self.ids = {token: table.ids[token] for token in added}
         self.special = frozenset(table.ids[token] for token in special)
@@ -30,37 +29,30 @@ class AddedTokens:
         # The format has no key for tokens that swallow the white space after them. llama.cpp goes by the model's name.
         is_phi3 = re.search("phi-?3", table.model_name, re.IGNORECASE)
         self._swallowing = added - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
-        self._lengths = defaultdict[str, set[int]](set)  # The lengths of the tokens that start with each character.
-        for token in added:
-            self._lengths[token[0]].add(len(token))
+        # This is the length of the longest token that starts with each character.
+        self._longest = {token[0]: len(token) for token in sorted(added, key=len)}
 
-    def split(self, text: str) -> Iterator[str | int]:
-        """The ids of the added tokens in a text, and the stretches of plain text between them."""
-        done = 0
-        for start, token in self._choose(text):
-            if start > done:
-                yield text[done:start]
-            yield self.ids[token]
-            done = self._end(text, start, token)
-        if done < len(text):
-            yield text[done:]
+    def split(self, text: str) -> list[str | int]:
+        """The ids of the added tokens in a text, and the plain text between them. Longer tokens are cut out first."""
+        parts: list[str | int] = [text] if text else []
+        for token in sorted(self._occurring(text), key=lambda token: (-len(token.encode()), token)):
+            parts = list(self._cut(parts, token))
+        return parts
 
-    def _choose(self, text: str) -> list[tuple[int, str]]:
-        """Where each token starts. Of two that overlap the longer one wins, and then the earlier one."""
-        found = {
-            (start, token)
-            for start, character in enumerate(text)
-            for length in self._lengths.get(character, ())
-            if (token := text[start : start + length]) in self.ids
-        }
-        chosen, taken = [], bytearray(len(text))
-        for start, token in sorted(found, key=lambda match: (-len(match[1].encode()), match[0])):
-            if not any(taken[start : start + len(token)]):
-                end = self._end(text, start, token)
-                taken[start:end] = b"\1" * (end - start)
-                chosen.append((start, token))
-        return sorted(chosen)
+    def _occurring(self, text: str) -> set[str]:
+        """A vocabulary can have thousands of added tokens, which is too many to search for one by one."""
+        longest = self._longest
+        windows = {text[start : start + longest[letter]] for start, letter in enumerate(text) if letter in longest}
+        return self.ids.keys() & (window[:end] for window in windows for end in range(1, len(window) + 1))
 
-    def _end(self, text: str, start: int, token: str) -> int:
-        end = start + len(token)
-        return spaces.end() if token in self._swallowing and (spaces := _SPACES.match(text, end)) else end
+    def _cut(self, parts: list[str | int], token: str) -> Iterator[str | int]:
+        pattern = re.compile(re.escape(token) + (r"\s*" if token in self._swallowing else ""), re.ASCII)
+        for part in parts:
+            if isinstance(part, int) or token not in part:
+                yield part
+                continue
+            for number, plain in enumerate(pattern.split(part)):
+                if number > 0:
+                    yield self.ids[token]
+                if plain:
+                    yield plain

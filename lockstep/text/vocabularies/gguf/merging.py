@@ -47,7 +47,7 @@ class LineEncoder:
     """Gemma 4's kind, which merges the characters of a whole line and spells a space as "▁"."""
 
     adds_space = False
-    adds_bos = True  # llama.cpp overrules a file that says otherwise, since early conversions had this wrong.
+    adds_bos = True  # llama.cpp overrules a file that says otherwise.
 
     def __init__(self, table: TokenTable) -> None:
         self._ids = table.ids

@@ -49,7 +49,8 @@ class GgufVocabulary:
         assumed = _LLAMA_ROLES if kind == "llama" else {}
         named = {role: table.token_id(key, assumed.get(role)) for role, key in _ROLE_KEYS.items()}
         ids = {role: token_id for role, token_id in named.items() if token_id is not None}
-        self.size = len(table.tokens)
+        # Padding at the end is left out, as it is in the original tokenizer, so that no grammar allows it.
+        self.size = 1 + max((index for index, type_ in enumerate(table.types) if type_ != TokenType.UNUSED), default=-1)
         self.roles = {role: table.tokens[token_id] for role, token_id in ids.items()}
         self.special = self._added.special | {ids[role] for role in ids if self.roles[role] in self._added.ids}
         self.prefix = [ids["bos_token"]] if self._encoder.adds_bos and "bos_token" in ids else []
