@@ -37,7 +37,7 @@ class Contest(ExitStack):
         self._in_process: list[Any] = []
 
     def side(self, peer: str, environment: dict[str, str] | None = None, **arguments: Any) -> Side:
-        self._sides.append(Side(peer, environment, model=self.model, threads=self.threads, **arguments))
+        self._sides.append(Side(peer, environment, **{"model": self.model, "threads": self.threads} | arguments))
         return self.enter_context(self._sides[-1])
 
     def ran_in_process(self, *peers: Any) -> None:

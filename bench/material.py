@@ -15,7 +15,10 @@ MODELS = {
     "gpt2": "openai-community/gpt2",
 }
 # Most comparisons run on each of `MODELS`. Only those that ask for them by name run on the following.
-HUB_NAMES = MODELS | {"granite-moe": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+HUB_NAMES = MODELS | {
+    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "granite-moe": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 RANDOM_MODELS = {"qwen3.5-shape": Path(__file__).with_name("shapes") / "qwen3.5-0.8b.json"}
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep-bench"
 

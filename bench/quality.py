@@ -1,4 +1,4 @@
-"""What quantising costs: `python -m bench.quality [MODEL ...]`.
+"""What quantising costs.
 
 The mean KL divergence from transformers in float32, over every position of some English prose. The reference's
 log-probabilities and llama.cpp's figures are kept on disk, so that a second run computes only Lockstep's.
@@ -6,18 +6,17 @@ log-probabilities and llama.cpp's figures are kept on disk, so that a second run
 
 import hashlib
 import json
-import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bench.material import MODELS, converted, folder, passages
-from lockstep import load_model
+from bench.material import converted, folder, passages
+from lockstep import TransformerDecoder, load_model
 
 WINDOW, WINDOWS = 512, 4
-PAIRS = {"int8": "Q8_0", "int4": "Q4_0"}
 CONVERSION_TOLERANCE = 1e-3  # Of F16's KL. A mistake in the GGUF file gives hundreds of times more.
 
 
@@ -35,9 +34,14 @@ class Judge:
             torch.save(self._reference(), path.with_suffix(".partial"))
             path.with_suffix(".partial").rename(path)
         self.exact = torch.load(path, mmap=True)
+        self._measured: dict[tuple[Path, str], Quality] = {}
 
-    def lockstep(self, weights: str) -> Quality:
-        decoder = load_model(folder(self.model), weights=weights)
+    def lockstep(self, source: Path, weights: str) -> Quality:
+        if (source, weights) not in self._measured:
+            self._measured[source, weights] = self._measure(load_model(source, weights=weights))
+        return self._measured[source, weights]
+
+    def _measure(self, decoder: TransformerDecoder) -> Quality:
         # Rope frequencies are not weights: they follow from the config, and llama.cpp's size leaves them out.
         size = sum(buffer.nbytes for name, buffer in decoder.named_buffers() if not name.endswith("frequencies"))
         # The cache that an engine gives quantised weights, and llama.cpp's too.
@@ -77,17 +81,3 @@ class Judge:
         pairs = zip(self.windows[:windows], self.exact[:windows], strict=True)
         sums = [(exact.exp() * (exact - logits(ids).log_softmax(1))).sum(1) for ids, exact in pairs]
         return torch.cat(sums).mean().item()
-
-
-if __name__ == "__main__":
-    for model in sys.argv[1:] or MODELS:
-        judge = Judge(model)
-        print(f"{model}: llama.cpp F16 has KL {judge.check_conversion():.1e}")
-        for weights, peer_weights in PAIRS.items():
-            ours, peer = judge.lockstep(weights), judge.llama_cpp(peer_weights)
-            print(
-                f"  {weights}: KL {ours.kl:.5f} in {ours.bytes:,} bytes",
-                f"  {peer_weights}: KL {peer.kl:.5f} in {peer.bytes:,} bytes",
-                "  met" if ours.kl <= peer.kl and ours.bytes <= peer.bytes else "  missed",
-                flush=True,
-            )

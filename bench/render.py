@@ -11,29 +11,26 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-import matplotlib
-from matplotlib.figure import Figure as Canvas
-from matplotlib.ticker import NullFormatter
-
 import bench.comparisons  # noqa: F401
 from bench import results
 from bench.contest import COMPARISONS
 from bench.gpu_check.figures import describe_report
 from bench.markdown import table
+from bench.plots import plot_frontier, plot_ratios
 from bench.sides import ROOT
 from bench.turns import Figure
 
 BEGIN, END = "<!-- figures: written by python -m bench.render -->", "<!-- end of figures -->"
 # By the file in bench/comparisons that holds the comparison.
 SECTIONS = {
-    "decoding": "Decoding, prefill and quantisation",
+    "decoding": "Decoding and prefill",
+    "formats": "Weight formats and GGUF files",
     "layers": "Experts and recurrent layers",
     "footprint": "Start-up and memory",
     "methods": "Scoring and decoding methods",
     "serving": "In an application",
 }
 PERFORMANCE_PAGE, GPU_PAGE = ROOT / "docs" / "performance.md", ROOT / "docs" / "gpu.md"
-Rows = list[tuple[str, Figure]]  # Each with its model.
 
 
 def render(source: Path = results.RESULTS, page: Path = PERFORMANCE_PAGE) -> None:
@@ -43,7 +40,9 @@ def render(source: Path = results.RESULTS, page: Path = PERFORMANCE_PAGE) -> Non
     parts = [*_setups(stored), _instruction_sets(everything)]
     for module, title in SECTIONS.items():
         names = [name for name, (run, _) in COMPARISONS.items() if run.__module__.endswith(module) and name in stored]
-        entries = [(model, entry) for name in names for model, entry in sorted(stored[name].items())]
+        entries = [
+            (model, entry) for name in names if name != "frontier" for model, entry in sorted(stored[name].items())
+        ]
         if rows := [(model, Figure(**figure)) for model, entry in entries for figure in entry["figures"]]:
             parts += [
                 f"### {title}",
@@ -51,9 +50,16 @@ def render(source: Path = results.RESULTS, page: Path = PERFORMANCE_PAGE) -> Non
                 table(results.COLUMNS, [results.cells(*row) for row in rows]),
             ]
             # A ratio of sizes or errors is better when lower, and would mislead among the speeds.
-            if speeds := [(model, figure) for model, figure in rows if figure.at_most is None]:
-                _plot(speeds, page.parent / "plots" / f"{module}.svg")
+            if speeds := [
+                (model, figure) for model, figure in rows if figure.at_most is None and figure.unit != "nats"
+            ]:
+                plot_ratios(speeds, page.parent / "plots" / f"{module}.svg")
                 parts.append(f"![The ratios of speeds in that table](plots/{module}.svg)")
+        for model, entry in stored["frontier"].items() if "frontier" in names else ():
+            plot_frontier(
+                [Figure(**figure) for figure in entry["figures"]], page.parent / "plots" / f"frontier-{model}.svg"
+            )
+            parts.append(f"![Speed against KL divergence for every format, on {model}](plots/frontier-{model}.svg)")
     _write(page, parts)
 
 
@@ -89,23 +95,6 @@ def _describe(setup: dict) -> str:
     return (
         'Measured on {processor} with {threads} threads and `compile="{compile}"`; '.format_map(setup) + f"{versions}."
     )
-
-
-def _plot(rows: Rows, path: Path) -> None:
-    canvas = Canvas(figsize=(10, 0.9 + 0.24 * len(rows)), layout="constrained")
-    axes = canvas.subplots()
-    for place, (_, figure) in enumerate(rows):
-        axes.barh(place, figure.ratio - 1, left=1, color="tab:blue", alpha=0.7)
-        axes.plot([min(figure.ratios), max(figure.ratios)], [place, place], color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [f"{each.measure}, {model} / {each.peer}" for model, each in rows], fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="Times as fast. The line spans all rounds.")
-    path.parent.mkdir(exist_ok=True)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "lockstep"}):  # Small, and the same each time.
-        canvas.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:

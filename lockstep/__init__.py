@@ -8,7 +8,7 @@ from lockstep.engine.engine import Engine
 from lockstep.engine.methods.beams import BeamSearch
 from lockstep.engine.methods.strategies import Candidate, SamplingStrategy, Strategy, StrategyStep
 from lockstep.engine.parallel.loss import vocab_parallel_cross_entropy
-from lockstep.models.saving import save_quantized
+from lockstep.quantizing.saving import save_quantized
 from lockstep.support.errors import (
     ArgumentError,
     BuildError,

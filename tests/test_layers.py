@@ -13,10 +13,11 @@ from lockstep.engine.runner.package import traced_sources
 ROOT = Path(lockstep.__file__).parent
 # Each folder's parts, from the bottom up. A part may import itself and those before it.
 LAYERS = {
-    "": "support kernels text models engine torchtune apps",
+    "": "support kernels text models engine torchtune quantizing apps",
     "kernels": "old_torch library formats ops cpu triton backends",
     "models": "config inputs state sharding layers decoder families checkpoint transfers inventory updates loading"
-    " recipes saved_formats storage saving random_weights",
+    " recipes saved_formats storage random_weights",
+    "quantizing": "feedback sweep calibration samples divergence folders saving",
     "engine": "cache runner runtime scheduling api tokens methods parallel calls startup stats engine",
 }
 # The apps that may use internal names: `lockstep bench` times single ops and builds models with random weights.

@@ -14,7 +14,6 @@ from bench.contest import Contest, comparison
 from bench.material import MODELS, folder
 from bench.peers.huggingface import Transformers
 from bench.peers.ours import Lockstep
-from bench.quality import PAIRS, Judge
 from bench.sides import with_libraries
 from bench.turns import Figure, take_turns
 from lockstep.apps.bench.bandwidth import read_bandwidth
@@ -35,29 +34,6 @@ def decode(contest: Contest) -> Iterator[Figure]:
     size = ours.call("stats")["packed_weight_bytes"] * Shape.of(folder(contest.model)).share_read()
     read, best = [rate * size / 1e9 for rate in results["ours"]], [max(results["memory"]) / 1e9] * contest.rounds
     yield Figure("Weights read in decoding, exact", "GB/s", read, "best read loop", best, 0.75)
-
-
-@comparison(*MODELS)
-def quantized(contest: Contest) -> Iterator[Figure]:
-    """Batch 1 with int8 and int4, beside llama.cpp Q8_0 and Q4_0."""
-    speed = contest.decode_speed(new=128)
-    for weights, theirs in PAIRS.items():
-        peers = {f"llama.cpp {theirs}": (contest.llama_cpp(theirs, speed), 1.5)}
-        yield from contest.against(f"Decode, {weights}", SPEED, speed, contest.lockstep(weights), peers)
-
-
-@comparison(*MODELS)
-def quality(contest: Contest) -> Iterator[Figure]:
-    """The KL divergence and the size of int8 and int4, beside llama.cpp Q8_0 and Q4_0."""
-    from bench.peers.llamacpp import LlamaCpp
-
-    contest.ran_in_process(Lockstep, LlamaCpp)
-    judge = Judge(contest.model)
-    judge.check_conversion()
-    for weights, theirs in PAIRS.items():
-        ours, peer, name = judge.lockstep(weights), judge.llama_cpp(theirs), f"llama.cpp {theirs}"
-        yield Figure(f"Mean KL, {weights}", "nats", [ours.kl], name, [peer.kl], at_most=1)
-        yield Figure(f"Weights, {weights}", "bytes", [ours.bytes], name, [peer.bytes], at_most=1)
 
 
 @comparison("135M")

@@ -18,8 +18,8 @@ from lockstep.kernels.ops.sample import Sampling
 from lockstep.models.decoder import Decoder
 from lockstep.models.inventory import architecture_of
 from lockstep.models.loading import load_decoder
-from lockstep.models.storage import choose_storage
 from lockstep.models.state import CacheSize, CacheTensors
+from lockstep.models.storage import choose_storage
 from lockstep.support.memory import allocate_cache
 
 # How far the logits may be from float32's, as a share of their norm. These are about twice what the format itself

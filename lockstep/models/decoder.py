@@ -32,7 +32,7 @@ class Decoder(nn.Module):
         build = Builder(config, storage, shard)
         tokens, width = shard.split(config.vocab_size), Axis.whole(config.dim)
         self.config, self.storage, self.shard, self.vocabulary = config, storage, shard, tokens.own
-        self.parts, self.states, self.constants = build.parts, build.states, build.constants
+        self.parts, self.states, self._constants = build.parts, build.states, build.constants
 
         self.embedding = build.embedding("embedding", config.vocab_size, config.dim, config.embedding_scale)
         self.layer_embeddings = config.layer_inputs and LayerEmbeddings(config.layer_inputs, build)
@@ -57,6 +57,12 @@ class Decoder(nn.Module):
     def device(self) -> torch.device:
         return self.norm.weight.device
 
+    def fill_constants(self) -> None:
+        """Write the values that no checkpoint stores, once the buffers have memory."""
+        for owner, attribute, values in self._constants:
+            buffer = getattr(owner, attribute)
+            buffer.copy_(buffer.new_tensor(values))
+
     def forward(
         self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
@@ -64,18 +70,22 @@ class Decoder(nn.Module):
 
         Hidden state 0 is the embedding, and hidden state i is the output of block i. The last has had the final norm.
         """
-        backend, context = self.storage.backend, self._context(inputs, cache, mask)
-        x = self.embedding(inputs.ids)
-        for table, positions in zip(self.positions, (inputs.positions, inputs.second_positions), strict=False):
-            x = table(positions, residual=x)
-        if self.layer_embeddings:
-            context = context._replace(layer_inputs=self.layer_embeddings(inputs.ids, x))
-        hidden = []
+        x, context = self.begin(inputs, cache, mask)
+        backend, hidden = self.storage.backend, []
         for block in self.blocks:
             hidden.append(select(x, inputs.state_rows, backend=backend))
             x = block(x, context)
         hidden.append(self.norm(select(x, inputs.state_rows, backend=backend)))
         return self.head(select(x, inputs.logit_rows, backend=backend), self.norm), hidden
+
+    def begin(self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None) -> tuple[Tensor, Context]:
+        """What the first block is given."""
+        context, x = self._context(inputs, cache, mask), self.embedding(inputs.ids)
+        for table, positions in zip(self.positions, (inputs.positions, inputs.second_positions), strict=False):
+            x = table(positions, residual=x)
+        if self.layer_embeddings:
+            context = context._replace(layer_inputs=self.layer_embeddings(inputs.ids, x))
+        return x, context
 
     def logits_of(self, hidden: Tensor, capped: bool = True) -> Tensor:
         """The output layer alone, on `hidden` `[rows, dim]`. The result covers the whole vocabulary."""

@@ -8,7 +8,7 @@ from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.config import Architecture
 from lockstep.models.decoder import Decoder, build_decoder
 from lockstep.models.inventory import as_stored, warn_of_unused
-from lockstep.models.layers.builder import Part, Storage
+from lockstep.models.layers.builder import Storage
 from lockstep.models.sharding.shard import WHOLE, Shard
 from lockstep.models.transfers import Transfer, matrices_of
 from lockstep.support.cores import set_torch_threads
@@ -24,19 +24,18 @@ def load_decoder(
     """The whole decoder, or one `shard` of it, for which only that shard's slices are read."""
     model = build_decoder(architecture.config, storage, shard)
     allocate_weights(model, device)
-    for owner, attribute, values in model.constants:
-        buffer = getattr(owner, attribute)
-        buffer.copy_(buffer.new_tensor(values))
-    _fill_parts(checkpoint, architecture, model.parts, threads)
+    model.fill_constants()
+    transfers = [Transfer(checkpoint, stored, model.parts) for stored in as_stored(checkpoint, architecture)]
+    warn_of_unused(checkpoint, architecture, (transfer.stored for transfer in transfers))
+    run_transfers(transfers, threads, "Loading weights")
     return model.eval()
 
 
-def _fill_parts(checkpoint: Checkpoint, architecture: Architecture, parts: dict[str, Part], threads: int) -> None:
-    transfers = [Transfer(checkpoint, stored, parts) for stored in as_stored(checkpoint, architecture)]
-    warn_of_unused(checkpoint, architecture, (transfer.stored for transfer in transfers))
+def run_transfers(transfers: list[Transfer], threads: int, description: str | None = None) -> None:
+    """With a `description` it shows its progress."""
     # A tensor to a thread: these are many small operations, whose barriers would stall on a busy machine.
     with ThreadPoolExecutor(threads, initializer=set_torch_threads, initargs=(1,)) as pool:
-        for _ in track(pool.map(Transfer.run, transfers), len(transfers), "Loading weights"):
-            pass
+        done = pool.map(Transfer.run, transfers)
+        list(track(done, len(transfers), description) if description else done)
         list(pool.map(lambda matrix: matrix.pack(), matrices_of(transfers)))
     release_freed_memory()

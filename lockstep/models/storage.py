@@ -33,9 +33,10 @@ def choose_storage(
     names = {stored: require_name(checkpoint, stored) for stored in matrices}
     sizes = {stored: math.prod(shape_of(stored, parts)) for stored in matrices}
     entries = {stored: checkpoint.entries[name] for stored, name in names.items() if name in checkpoint}
-    formats = {stored: _dense_format(entry) for stored, entry in entries.items()}
-    routers = {stored: formats.get(stored, "fp32") for stored in matrices if _is_router(stored)}
+    routers = _dense_formats({stored: entry for stored, entry in entries.items() if _is_router(stored)})
     others = {stored: size for stored, size in sizes.items() if stored not in routers}
+    plain = {stored: entry for stored, entry in entries.items() if stored in others and not entry.format}
+    formats = _dense_formats(plain, each_alone=checkpoint.chooses_types)
 
     if saved := read_saved_formats(checkpoint, names):
         if weights not in ("exact", saved.weights):
@@ -95,9 +96,11 @@ def _most_common(formats: Mapping[StoredTensor, str], sizes: Mapping[StoredTenso
     return totals.most_common(1)[0][0]
 
 
-def _dense_format(entry: Entry) -> str:
-    """The narrowest format that holds this tensor exactly."""
-    return next((name for name, dtype in DENSE_FORMATS.items() if entry.dtype == dtype), "fp32")
+def _dense_formats(entries: Mapping[StoredTensor, Entry], each_alone: bool = False) -> dict[StoredTensor, str]:
+    """The narrowest format that holds each of these tensors exactly, or the one that holds them all."""
+    names = {dtype: name for name, dtype in DENSE_FORMATS.items()}
+    formats = {stored: names.get(entry.dtype, "fp32") for stored, entry in entries.items()}
+    return formats if each_alone or len(set(formats.values())) == 1 else dict.fromkeys(formats, "fp32")
 
 
 def _is_router(stored: StoredTensor) -> bool:

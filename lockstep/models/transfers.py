@@ -1,5 +1,6 @@
 """Copies a checkpoint's tensors, or a trainer's, into a decoder."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
@@ -46,8 +47,9 @@ class Transfer:
         self.tensors, self.stored, self.name = tensors, stored, require_name(tensors, stored)
         self.parts = [parts[name] for name in stored.parts]
         self.is_saved = self.name not in tensors  # True if it is stored as codes and scales.
-        shape, target = shape_of(stored, parts), self.parts[0].target
-        format = target.format if isinstance(target, Matrix) else "fp32"
+        self.shape = shape = shape_of(stored, parts)
+        target = self.parts[0].target
+        self.format = format = target.format if isinstance(target, Matrix) else "fp32"
         if self.is_saved:
             if format not in ROUNDED_FORMATS:
                 raise ValueError(f"tensor {self.name} is stored quantised, which this model cannot take")
@@ -91,6 +93,11 @@ class Transfer:
         """All of the matrix that is the part of this `number`, as `[outputs, inputs]`."""
         index, pick = self._locate(number, range(self.parts[number].shape[0]))
         return pick(self._floats(index, slice(None)))
+
+    def stored_rows(self, number: int) -> Tensor:
+        """Which rows of the stored matrix that part has. Those of a stack are counted through."""
+        index, pick = self._locate(number, range(self.parts[number].shape[0]))
+        return pick(torch.arange(math.prod(self.shape[:-1])).view(self.shape[:-1])[index])
 
     def _read(self, number: int, rows: range) -> Tensor | Quantized:
         """Some `rows` of the part of this `number`, in the form that its target takes."""

@@ -53,6 +53,7 @@ def random_params(rng):
     params=[
         ("llama", "exact"),
         ("llama", "int8"),
+        ("llama", "int6"),
         ("llama", "int4"),
         ("gpt2", "exact"),
         ("gemma2", "bf16"),

@@ -13,7 +13,13 @@ NORM, DOWN, EMBEDDING = "model.norm.weight", "model.layers.0.mlp.down_proj.weigh
 
 @pytest.mark.parametrize(
     ("family", "weights"),
-    [*((family, "exact") for family in FAMILIES), ("llama", "bf16"), ("gpt2", "int8"), ("llama", "int4")],
+    [
+        *((family, "exact") for family in FAMILIES),
+        ("llama", "bf16"),
+        ("gpt2", "int8"),
+        ("llama", "int4"),
+        ("granitemoe", "int6"),
+    ],
 )
 def test_an_update_equals_loading_those_weights(load, tiny, family, weights):
     engine, other = load(tiny(family), weights=weights), tiny(family, seed=1)

@@ -75,7 +75,7 @@ CONFIGS = {
     | {"head_dim": 20, "rope_parameters": {"llama_4_scaling_beta": 0.1, "type": "yarn"} | STRETCHED},
 }
 # Each is a family, a weight format and a type of cache.
-CASES = [f"llama {weights} auto" for weights in ("exact", "fp32", "fp16", "int8", "int4")]
+CASES = [f"llama {weights} auto" for weights in ("exact", "fp32", "fp16", "int8", "int6", "int4")]
 CASES += [
     "gpt2 exact auto",
     "gpt2 int8 bf16",
@@ -86,7 +86,7 @@ CASES += [
     "lfm2_moe int4 auto",
     "qwen3_5_text exact auto",
     "qwen3_5_moe_text int8 auto",
-    "qwen3_moe int8 auto",
+    "qwen3_moe int6 auto",
     "gemma4_text int8 auto",
     "gpt_oss exact auto",
     "smollm3 int8 auto",

@@ -22,8 +22,8 @@ from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.config import Architecture
 from lockstep.models.families import read_architecture
 from lockstep.models.inventory import architecture_of
-from lockstep.models.storage import WEIGHTS
 from lockstep.models.random_weights import RandomCheckpoint, stored_shapes
+from lockstep.models.storage import WEIGHTS
 from lockstep.support.checks import check_choice
 from lockstep.support.cores import set_torch_threads, usable_cores
 from lockstep.support.files import read_json

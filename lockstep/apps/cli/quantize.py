@@ -1,5 +1,6 @@
 """`lockstep quantize`."""
 
+import io
 from pathlib import Path
 from typing import Annotated
 
@@ -7,34 +8,59 @@ import typer
 
 from lockstep import save_quantized
 from lockstep.apps.batch.records import to_json
+from lockstep.apps.batch.text import sound_lines
 from lockstep.apps.cli.console import note, show
 from lockstep.apps.cli.groups import Without
 from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.sampling import Json
 
+_CHARACTERS_READ = 1 << 22
+
 
 def quantize(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write. It appears only when whole.")],
     load: Annotated[LoadFlags, Without("weights", "tensor_parallel")],
-    weights: Annotated[str, typer.Option(help="int8 or int4.")] = "int8",
+    weights: Annotated[str, typer.Option(help="int8, int6 or int4.")] = "int8",
+    calibrate: Annotated[
+        bool, typer.Option("--calibrate", help="Take minutes to round the weights so that they lose far less.")
+    ] = False,
+    calibration_text: Annotated[
+        Path | None,
+        typer.Option(help="A text file to calibrate on, or - for standard input: the model's own, if unset."),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a model that is in that folder.")] = False,
     json: Json = False,
 ) -> None:
-    """Save a model with int8 or int4 weights, as a folder that --model opens.
+    """Save a model with int8, int6 or int4 weights, as a folder that --model opens.
 
-    It takes the model flags of the other commands, but the folder depends only on --model, --revision, --tokenizer
-    and --weights.
+    It takes the model flags of the other commands, but the folder depends only on --model, --revision, --tokenizer,
+    --weights and the calibration.
     """
     try:
-        save_quantized(
+        divergence = save_quantized(
             load.model, output, weights=weights, overwrite=force,
             revision=load.revision, token=load.token, tokenizer=load.tokenizer,
+            calibrate=calibrate or calibration_text is not None,
+            calibration_text=calibration_text and _read_beginning(calibration_text),
         )  # fmt: skip
     except FileExistsError as error:
         if error.errno:  # The system raised it, about another path.
             raise
         raise ValueError(f"{error}: pass --force to replace it") from None
     size = sum(file.stat().st_size for file in output.expanduser().iterdir())
+    measured = {} if divergence is None else {"kl": divergence}
     if json:
-        show(to_json({"output": str(output), "weights": weights, "bytes": size}))
+        show(to_json({"output": str(output), "weights": weights, "bytes": size} | measured))
     note(f"wrote {output} ({weights}, {size / 1e6:.1f} MB)")
+    if measured:
+        note(f"its KL divergence from the exact model is {divergence:.2g} nats, on text that calibration did not see")
+
+
+def _read_beginning(path: Path) -> str:
+    """Calibration takes only some thousands of tokens, so a huge corpus is not read to its end."""
+    text = io.StringIO()
+    for line in sound_lines(path):
+        text.write(line)
+        if text.tell() >= _CHARACTERS_READ:
+            break
+    return text.getvalue()[:_CHARACTERS_READ]

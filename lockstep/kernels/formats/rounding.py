@@ -4,6 +4,7 @@ Every operation here rounds once, and `_total` fixes the order of each sum. So a
 and the C++ kernel those of the reference.
 """
 
+from bisect import bisect_right
 from itertools import pairwise
 
 import torch
@@ -46,20 +47,25 @@ class Levels:
 
     def __init__(self, scheme: Scheme, device: torch.device) -> None:
         self._least, self._most, self._is_even = min(scheme.levels), max(scheme.levels), type(scheme.levels) is range
-        self._levels = torch.tensor(scheme.levels, dtype=torch.float32, device=device)
-        middles = [(low + high) / 2 - self._least for low, high in pairwise(scheme.levels)]
-        self._middles = self._levels.new_tensor(middles)
+        if not self._is_even:  # Levels are integers, so the nearest one changes only at a multiple of a half.
+            middles = [low + high - 2 * self._least for low, high in pairwise(scheme.levels)]
+            codes = [bisect_right(middles, halves) for halves in range(middles[-1] + 1)]
+            self._codes = torch.tensor(codes, dtype=torch.uint8, device=device)
+            self._levels = torch.tensor([scheme.levels[code] for code in codes], dtype=torch.float32, device=device)
 
     def codes(self, ratios: Tensor) -> Tensor:
         """NaN counts as the least level. It arises only where the scale is 0, or is refused."""
         if self._is_even:
-            return (self.nearest(ratios) - self._least).int()
-        return torch.bucketize((ratios - self._least).nan_to_num_(0), self._middles, out_int32=True, right=True)
+            return (self.nearest(ratios) - self._least).to(torch.uint8)
+        return self._look_up(self._codes, ratios)
 
     def nearest(self, ratios: Tensor) -> Tensor:
         if self._is_even:
             return ratios.nan_to_num(self._least).clamp_(self._least, self._most).round_()
-        return self._levels[self.codes(ratios)]
+        return self._look_up(self._levels, ratios)
+
+    def _look_up(self, table: Tensor, ratios: Tensor) -> Tensor:
+        return table.take((ratios - self._least).mul_(2).nan_to_num_(0).clamp_(0, len(table) - 1).long())
 
 
 def _reference(values: Tensor, format: str) -> tuple[Tensor, Tensor]:
@@ -72,7 +78,7 @@ def _reference(values: Tensor, format: str) -> tuple[Tensor, Tensor]:
     products = _total(levels * groups[:, None])
     candidates = products / levels.square_().sum(dim=0).clamp_(min=1)  # Squares of integers add up exactly.
     scales = candidates.gather(0, (candidates * products).argmax(dim=0, keepdim=True)).half()
-    codes = nearest.codes(groups / scales.float()).to(torch.uint8).T.reshape(len(values), -1)
+    codes = nearest.codes(groups / scales.float()).T.reshape(len(values), -1)
     return pack_codes(codes, scheme.bits), scales.reshape(len(values), -1)
 
 

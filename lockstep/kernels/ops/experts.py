@@ -59,7 +59,7 @@ def experts(
     )  # fmt: skip
 
 
-def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """For each token and expert, whether it is chosen, and its weight."""
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
     ranks = scores if routing.preferences is None else scores + routing.preferences
@@ -69,6 +69,15 @@ def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     if routing.normalized:
         weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
     return is_chosen, weights if routing.scales is None else weights * routing.scales
+
+
+def activate(products: Tensor, activation: str, clamp: tuple[float, float]) -> Tensor:
+    """An expert's hidden layer, from its gates and values in turn."""
+    (gate, value), (limit, slope) = products.unflatten(1, (-1, 2)).unbind(2), clamp
+    if not limit:
+        return ACTIVATIONS[activation](gate) * value
+    gate = gate.clamp(max=limit)
+    return gate * (gate * slope).sigmoid() * (value.clamp(-limit, limit) + 1)
 
 
 class _Stack(NamedTuple):
@@ -99,16 +108,11 @@ def _reference(
     _, activation, limit, slope, shared, scale, residual = rest[18:]
     if norm_weight is not None:
         x = normalize(x, Norm(norm_weight, norm_bias, eps), backend="reference")
-    is_chosen, weights = _route(logits[:, : routing.experts], routing)
+    is_chosen, weights = route(logits[:, : routing.experts], routing)
     total = torch.zeros_like(x) if shared is None else logits[:, -1:].sigmoid() * shared
     used_first = is_chosen.any(dim=0).int().argsort(descending=True, stable=True)
     for expert in used_first[: len(x) * routing.chosen, None]:
-        gate, value = up.multiply(x, expert, routing.experts).unflatten(1, (-1, 2)).unbind(2)
-        if limit:
-            gate = gate.clamp(max=limit)
-            hidden = gate * (gate * slope).sigmoid() * (value.clamp(-limit, limit) + 1)
-        else:
-            hidden = list(ACTIVATIONS.values())[activation](gate) * value
+        hidden = activate(up.multiply(x, expert, routing.experts), list(ACTIVATIONS)[activation], (limit, slope))
         total += (weights[:, expert] * down.multiply(hidden, expert, routing.experts)).where(is_chosen[:, expert], 0)
     return total * scale if residual is None else residual + total * scale
 

@@ -67,6 +67,7 @@ class Checkpoint(Tensors):
     config: dict[str, Any]
     metadata: Mapping[str, str]
     commit: str | None = None  # Only a model from the hub has one.
+    chooses_types = False  # True if its matrices differ in type on purpose. Otherwise all take the widest among them.
 
     def generation_config(self) -> dict[str, Any]:
         return {}

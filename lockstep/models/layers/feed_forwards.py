@@ -54,9 +54,7 @@ class Mixture(nn.Module):
         y = experts(
             x,
             self.router(x, self.router_norm or norm),
-            Routing(
-                config.experts, config.chosen, config.sigmoid, config.normalized, self.preferences, self.expert_scales
-            ),
+            self.routing(),
             self.up.matrix,
             self.down.matrix,
             norm=norm.terms() if norm else None,
@@ -69,6 +67,12 @@ class Mixture(nn.Module):
             residual=residual if is_first else None,
         )
         return sum_over_ranks(y) if self.shard.ranks > 1 else y
+
+    def routing(self) -> Routing:
+        config = self.config
+        return Routing(
+            config.experts, config.chosen, config.sigmoid, config.normalized, self.preferences, self.expert_scales
+        )
 
 
 class SideBySide(nn.Module):

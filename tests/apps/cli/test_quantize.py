@@ -33,6 +33,15 @@ def test_the_flags_of_the_other_commands(model, tmp_path):
     assert result == {"output": str(tmp_path), "weights": "int8", "bytes": size}
 
 
+def test_calibrating_on_a_file_reports_the_divergence(tiny, tmp_path):
+    (text := tmp_path / "text.txt").write_text("The sea is cold, and ripe apples fall.\r\n" * 60, encoding="utf-16")
+    command = "quantize", "--model", tiny().folder, "--weights", "int4", "--json", "--calibration-text"
+    [result] = run(*command, text, "--output", tmp_path / "small").rows
+    assert 0 < result["kl"] < 1
+    assert logprobs(*on(tmp_path / "small")) != logprobs(*on(tiny().folder), "--weights", "int4")
+    run(*command, tmp_path / "absent.txt", "--output", tmp_path / "other").refused("absent.txt")
+
+
 def test_the_source_is_never_overwritten(tiny):
     run("quantize", "--model", tiny().folder, "--output", tiny().folder, "--force").refused("never overwritten")
 

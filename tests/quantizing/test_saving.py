@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from lockstep import Engine, load_model, save_quantized
-from lockstep.models import saving
+from lockstep.quantizing import saving
 from tests.checkpoints import FAMILIES, write_tiny_glm
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "quantized-v1"
@@ -35,7 +35,7 @@ def saved(tiny, tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("weights", ["int6", "int4"])
 @pytest.mark.parametrize("family", [*FAMILIES, "glm"])
 def test_a_saved_model_has_the_bits_of_one_quantised_at_load(tiny, tmp_path, family, weights):
     original = tmp_path / "glm" if family == "glm" else tiny(family).folder
@@ -73,12 +73,36 @@ def test_a_newer_format_is_refused(saved):
     file = saved / "model.safetensors"
     with safe_open(file, "pt") as opened:
         metadata = opened.metadata()
-    assert metadata["lockstep_format_version"] == "1"
+    assert metadata["lockstep_format_version"] == "2"
     save_file(
-        {name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"lockstep_format_version": "2"}
+        {name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"lockstep_format_version": "3"}
     )
-    with pytest.raises(ValueError, match=r"format 2, and this Lockstep reads 1"):
+    with pytest.raises(ValueError, match=r"format 3, and this Lockstep reads 1 and 2"):
         load_model(saved)
+
+
+@pytest.mark.parametrize("formats", ["", "[]", '{"lm_head.weight": "int5"}', '{"lm_head.weight": []}', "{}"])
+def test_damaged_formats_are_refused(saved, formats):
+    file = saved / "model.safetensors"
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata() | {"lockstep_formats": formats}
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file, metadata)
+    with pytest.raises(ValueError, match=r"is damaged|codes has shape"):
+        load_model(saved)
+
+
+def test_a_folder_keeps_its_formats_whatever_a_later_release_would_choose(tiny, saved, monkeypatch):
+    expected = load_model(saved).state_dict()
+    monkeypatch.setattr("lockstep.models.storage.recipe", lambda weights, sizes: dict.fromkeys(sizes, weights))
+    torch.testing.assert_close(load_model(saved).state_dict(), expected, atol=0, rtol=0)
+
+
+def test_weights_of_format_version_1_can_be_updated():
+    with Engine.load(VERSION_1, compile="eager", threads=1, device="cpu") as engine:
+        config, before = json.loads((VERSION_1 / "config.json").read_text()), engine.score([1], [2, 3]).logprobs
+        down = torch.zeros(config["hidden_size"], config["intermediate_size"])
+        engine.update_weights({"model.layers.0.mlp.down_proj.weight": down})
+        assert engine.score([1], [2, 3]).logprobs != before
 
 
 def test_a_saved_model_is_not_converted_again(saved, tmp_path):
@@ -136,7 +160,7 @@ def test_a_full_disk_keeps_the_old_folder_and_leaves_nothing(tiny, saved, tmp_pa
 
 def test_a_kill_keeps_the_old_folder_and_the_next_run_clears_up(tiny, saved, tmp_path):
     program = (
-        "import os, sys; from lockstep.models import saving;"
+        "import os, sys; from lockstep.quantizing import saving;"
         "saving.save_file = lambda *_: os.kill(os.getpid(), 9);"
         "saving.save_quantized(*sys.argv[1:], overwrite=True)"
     )

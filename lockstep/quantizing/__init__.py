@@ -1,0 +1,1 @@
+"""Saves quantised models, with or without calibration."""
