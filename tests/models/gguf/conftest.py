@@ -3,13 +3,20 @@ import itertools
 import pytest
 
 from bench.peers.gguf_writer import Conversion, as_type
+from tests.checkpoints import require_transformers_5
 from tests.gguf_models import MODELS, family_of
 
 
 @pytest.fixture
 def convert(tiny):
     """`convert(name)` is one of `MODELS` on its way to becoming a file."""
-    return lambda name="llama", **options: Conversion(tiny(family_of(name), **MODELS[name] | options).folder)
+
+    def convert(name="llama", **options):
+        if name == "phi3 with LongRoPE":
+            require_transformers_5("refuses rope_type for Phi-3")
+        return Conversion(tiny(family_of(name), **MODELS[name] | options).folder)
+
+    return convert
 
 
 @pytest.fixture

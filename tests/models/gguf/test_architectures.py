@@ -9,7 +9,7 @@ import torch
 
 from lockstep import CheckpointError, load_model
 from lockstep.models.checkpoint.folder import open_checkpoint
-from tests.checkpoints import FAMILIES, VOCAB_SIZE, require_transformers_5
+from tests.checkpoints import FAMILIES, VOCAB_SIZE
 from tests.gguf_models import MODELS, family_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -29,8 +29,6 @@ def test_every_family_is_covered():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_are_those_of_transformers(tiny, convert, write, name):
-    if family_of(name) == "gemma3":
-        require_transformers_5("spells the rope of sliding layers in a way that the writer does not read")
     assert_same_model(write(convert(name)), tiny(family_of(name), **MODELS[name]).model)
 
 
