@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -24,7 +25,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import lockstep.kernels.triton  # noqa: F401
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.ops.attention import PAGE, Heads, attention
+from lockstep.kernels.ops.linear import linear
+from lockstep.kernels.ops.lookup import embed
 from lockstep.kernels.ops.sample import sample
 from lockstep.support.sizes import round_up
 
@@ -82,10 +87,16 @@ def run_attention(
     )  # fmt: skip
 
 
-def run_product(rows: int, outputs: int, columns: int, bits: int) -> None:
-    codes = torch.empty(outputs, columns * bits // 8, dtype=torch.uint8)
-    scales = torch.empty(outputs, columns // 32, dtype=torch.float16)
-    torch.ops.lockstep.triton_quantized_product(torch.empty(rows, columns), codes, scales, bits)
+def empty_matrix(rows: int, columns: int, format: str) -> Matrix:
+    return Matrix(rows, columns, format, "triton").to_empty(device="cpu")
+
+
+def run_product(rows: int, outputs: int, columns: int, format: str) -> None:
+    linear(torch.empty(rows, columns), empty_matrix(outputs, columns, format))
+
+
+def run_embedding(vocab: int, columns: int, format: str) -> None:
+    embed(empty_matrix(vocab, columns, format), torch.empty(1, dtype=torch.int64))
 
 
 def run_logits(rows: int, vocab: int, columns: int, dtype: torch.dtype) -> None:
@@ -118,9 +129,10 @@ def cases() -> Iterator[tuple[str, Callable[[], None]]]:
         yield f"{phase} gpt-oss-20b bf16", partial(run, 64, 8, 64, bf16, window=128, sinks=torch.empty(64))
         yield f"{phase} logits bf16 151,936 x 4096", partial(run_logits, tokens, 151_936, 4096, bf16)
         yield f"{phase} logits fp16 50,257 x 768", partial(run_logits, tokens, 50_257, 768, torch.float16)
-        for bits in 8, 4:
-            yield f"{phase} int{bits} 4096 x 4096", partial(run_product, tokens, 4096, 4096, bits)
-            yield f"{phase} int{bits} 3072 x 576", partial(run_product, tokens, 3072, 576, bits)
+        for format, (outputs, columns) in product(SCHEMES, [(4096, 4096), (3072, 576)]):
+            yield f"{phase} {format} {outputs} x {columns}", partial(run_product, tokens, outputs, columns, format)
+    for format in SCHEMES:
+        yield f"embedding {format} 49,152 x 576", partial(run_embedding, 49_152, 576, format)
 
 
 def compile_launches(run: Callable[[], None], target: GPUTarget) -> list[CompiledKernel]:

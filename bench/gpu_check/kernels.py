@@ -13,10 +13,12 @@ import lockstep.kernels.triton  # noqa: F401
 from bench.gpu_check.pages import scatter_pages
 from bench.gpu_check.records import Row
 from bench.gpu_check.setting import Setting, judge
-from lockstep.kernels.formats.matrix import DENSE_FORMATS
-from lockstep.kernels.formats.quantized import BITS, dequantize, round_activations
-from lockstep.kernels.formats.rounding import quantize
+from lockstep.kernels.formats.matrix import DENSE_FORMATS, Matrix
+from lockstep.kernels.formats.quantized import SCHEMES
+from lockstep.kernels.formats.rounding import ROUNDED_FORMATS, quantize
 from lockstep.kernels.ops.attention import INDEX, PAGE, Heads, attention, rotation
+from lockstep.kernels.ops.linear import linear
+from lockstep.kernels.ops.lookup import embed
 from lockstep.kernels.ops.sample import sample
 from lockstep.support.sizes import round_up
 
@@ -46,9 +48,14 @@ def check(setting: Setting) -> Iterator[Row]:
         yield judge(f"attention, {name}, {dtype}", measure, _ATTENTION_TOLERANCES[dtype])
 
     shapes = size([(4096, 4096), (3001, 600)], [(40, 300)])
-    for weights, (outputs, columns), rows in product([*BITS, "bf16", "fp16"], shapes, (1, 13, 70)):
-        measure = partial(_product_error, device, weights, rows, outputs, columns)
-        yield judge(f"product, {weights}, {rows} x {columns} x {outputs}", measure, 1e-4)
+    for dtype, (outputs, columns), rows in product(["bf16", "fp16"], shapes, (1, 13, 70)):
+        measure = partial(_dense_error, device, dtype, rows, outputs, columns)
+        yield judge(f"product, {dtype}, {rows} x {columns} x {outputs}", measure, 1e-4)
+    for format in SCHEMES:
+        for outputs, columns in shapes:
+            measure = partial(_quantized_error, device, format, size((1, 13, 70), (1, 17)), outputs, columns)
+            yield judge(f"product, {format}, few and many rows x {columns} x {outputs}", measure, 1e-4)
+        yield judge(f"embedding, {format}", partial(_embedding_error, device, format, *shapes[-1]), 0.0)
 
 
 def _largest_difference(actual: Tensor, expected: Tensor) -> float:
@@ -95,17 +102,47 @@ def _attention_error(
     )
 
 
-def _product_error(device: torch.device, weights: str, rows: int, outputs: int, columns: int) -> float:
+def _relative_difference(actual: Tensor, expected: Tensor) -> float:
     """As a share of the largest result. A result that was rounded to 16 bits is off by more than is allowed."""
-    x, matrix = torch.randn(rows, columns), torch.randn(outputs, columns)
-    if weights in BITS:
-        codes, scales = quantize(matrix.to(device), weights, "the matrix")
-        actual = torch.ops.lockstep.triton_quantized_product(x.to(device), codes, scales, BITS[weights])
-        expected = (
-            round_activations(x).double() @ dequantize(codes.cpu(), scales.cpu(), BITS[weights], columns).double().T
-        )
-    else:
-        matrix = matrix.to(DENSE_FORMATS[weights])
-        actual = torch.ops.lockstep.triton_dense_product(x.to(device), matrix.to(device))
-        expected = x.to(matrix.dtype).double() @ matrix.double().T
     return _largest_difference(actual, expected) / expected.abs().max().item()
+
+
+def _dense_error(device: torch.device, dtype: str, rows: int, outputs: int, columns: int) -> float:
+    x, matrix = torch.randn(rows, columns), torch.randn(outputs, columns).to(DENSE_FORMATS[dtype])
+    actual = torch.ops.lockstep.triton_dense_product(x.to(device), matrix.to(device))
+    return _relative_difference(actual, x.to(matrix.dtype).double() @ matrix.double().T)
+
+
+def _quantized_error(device: torch.device, format: str, counts: tuple[int, ...], outputs: int, columns: int) -> float:
+    """The worst of a product for each number of rows in `counts`."""
+    x, (ours, reference) = torch.randn(sum(counts), columns), _quantized_pair(device, format, outputs, columns)
+    actual = torch.cat([linear(part, ours) for part in x.to(device).split(counts)])
+    return _relative_difference(actual, linear(x, reference))
+
+
+def _embedding_error(device: torch.device, format: str, rows: int, columns: int) -> float:
+    ids, (ours, reference) = torch.tensor([rows - 1, 0]), _quantized_pair(device, format, rows, columns)
+    return _largest_difference(embed(ours, ids.to(device)), embed(reference, ids))
+
+
+def _quantized_pair(device: torch.device, format: str, rows: int, columns: int) -> tuple[Matrix, Matrix]:
+    """The same random matrix for Triton on the device, and for the reference on the CPU."""
+    ours = Matrix(rows, columns, format, "triton").to_empty(device=device)
+    if format in ROUNDED_FORMATS:
+        ours.write(range(rows), quantize(torch.randn(rows, columns, device=device), format, "the matrix"))
+    else:
+        _randomize(ours)
+    reference = Matrix(rows, columns, format, "reference").to_empty(device="cpu")
+    reference.load_state_dict(ours.state_dict())
+    return ours, reference
+
+
+def _randomize(matrix: Matrix) -> None:
+    """Any bytes are valid codes and steps. The scales then make the weights about as large as 1."""
+    scheme = SCHEMES[matrix.format]
+    for buffer in matrix.buffers():
+        buffer.random_()
+    if scheme.scaling == "powers":
+        matrix.scales.random_(124, 128)
+    else:
+        matrix.scales.normal_(std=2 / max(scheme.levels) / (1 if matrix.steps is None else 64))

@@ -8,7 +8,7 @@ from lockstep.apps.bench.samplers import TEMPERATURE, multinomial
 from lockstep.kernels.backends import set_compute_threads
 from lockstep.kernels.cpu.loading import load_kernels
 from lockstep.kernels.formats.matrix import new_matrix
-from lockstep.kernels.formats.quantized import BITS
+from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.formats.rounding import quantize
 from lockstep.kernels.ops.attention import Heads, attention
 from lockstep.kernels.ops.linear import linear
@@ -25,12 +25,12 @@ def kernels():
     set_compute_threads(usable_cores(), "cpu")
 
 
-@pytest.mark.parametrize("format", ["fp32", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("format", ["fp32", "bf16", "int8", "int6", "int4", "q8_0", "q4_0"])
 @pytest.mark.parametrize("rows", [1, 8, 256])
 def test_linear(benchmark, rows, format):
     weights, x, matrix = torch.randn(3072, 576), torch.randn(rows, 576), new_matrix(3072, 576, format, "cpu")
     allocate_weights(matrix, CPU)
-    matrix.write(range(3072), quantize(weights, format, "weights") if format in BITS else weights)
+    matrix.write(range(3072), quantize(weights, format, "weights") if format in SCHEMES else weights)
     benchmark.group = f"linear, {rows} rows"
     assert torch.cosine_similarity(benchmark(linear, x, matrix), x @ weights.T).min() > 0.99
 

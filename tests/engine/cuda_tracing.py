@@ -40,6 +40,10 @@ from tests.kernels.triton_step import Written
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 CONFIG = read_architecture(SHAPES["8B"] | {"num_hidden_layers": 1}).config
 CACHE_SHAPE = (1, 8, 1024, 16, 128)
+# Between them these have codes of every length and every kind of scale, also within one fused product.
+FORMATS = {"embedding": "int6", "blocks.0.value": "q6_k", "blocks.0.attention_output": "mxfp4", "blocks.0.down": "q5_k"}
+QUANTIZED = Storage("triton", "int4", (*FORMATS.items(), ("head", "int8")))
+BF16 = Storage("triton", "bf16")
 H100 = SimpleNamespace(
     name="H100", gcnArchName="H100", major=9, minor=0, multi_processor_count=132, warp_size=32, total_memory=80 << 30,
     regs_per_multiprocessor=65536, max_threads_per_multi_processor=2048, max_threads_per_block=1024,
@@ -130,12 +134,8 @@ def describe(code):
     }
 
 
-def storage(weights):
-    return Storage("triton", weights, (("embedding", "int8"), ("head", "int8")) if weights == "int4" else ())
-
-
-def trace_step(weights, mode):
-    model = Decoder(CONFIG, storage(weights))
+def trace_step(storage, mode):
+    model = Decoder(CONFIG, storage)
     step = Step(
         model, CacheTensors(model.states, CacheSize(dict.fromkeys(model.states, 1024), 0, 32, 32), torch.bfloat16)
     )
@@ -146,7 +146,7 @@ def trace_step(weights, mode):
 
 
 def trace_torchtune_step():
-    model = TransformerDecoder(Decoder(CONFIG, storage("bf16")))
+    model = TransformerDecoder(Decoder(CONFIG, BF16))
     model.setup_caches(32, torch.bfloat16, decoder_max_seq_len=512)
     ids = torch.zeros(32, 1, dtype=torch.int64)
     positions, tokens, mask = on_a_fake_gpu(model, [ids, ids, torch.zeros(32, 1, 512, dtype=torch.bool)])
@@ -156,7 +156,8 @@ def trace_torchtune_step():
 
 def trace_package():
     """With no GPU here, this would raise if exporting allocated anything on one."""
-    recipe = Recipe(CONFIG, storage("bf16"), torch.bfloat16, GPU, Path())
+    storage = Storage("triton", "bf16", (("embedding", "int4"), ("blocks.0.down", "q4_k")))
+    recipe = Recipe(CONFIG, storage, torch.bfloat16, GPU, Path())
     return describe(first_graph(lambda: export(recipe, Path("unwritten.pt2"))))
 
 
@@ -164,8 +165,8 @@ if __name__ == "__main__":
     with ExitStack() as stack:
         pretend_to_have_a_gpu(stack)
         traces = {
-            "bf16": trace_step("bf16", "reduce-overhead"),
-            "int4": trace_step("int4", "max-autotune"),
+            "bf16": trace_step(BF16, "reduce-overhead"),
+            "quantized": trace_step(QUANTIZED, "max-autotune"),
             "torchtune": trace_torchtune_step(),
             "package": trace_package(),
         }

@@ -25,6 +25,7 @@ from lockstep.kernels.triton import ops
 
 GPU = torch.device("cuda:1")
 EVERY_STEP = {"prepare", "attend", "merge", "survey", "narrow", "collect", "settle", "draw", "finish", "generated"}
+DENSE, QUANTIZED = {"project"}, {"dequantize", "round", "multiply"}
 
 
 @pytest.fixture(scope="module")
@@ -37,16 +38,20 @@ def traces(pytestconfig):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("path", ["bf16", "int4", "torchtune", "package"])
-def test_the_cuda_branch_is_one_graph_that_reads_nothing_back_and_gives_float32_logits(traces, path):
-    found, quantized = traces[path], path == "int4"
-    assert set(found["launches"]) == EVERY_STEP | ({"round", "multiply"} if quantized else {"project"})
-    assert found["products"] == (0 if quantized else 4)
+@pytest.mark.parametrize(
+    ("path", "kernels", "products"),
+    [("bf16", DENSE, 4), ("quantized", QUANTIZED, 0), ("torchtune", DENSE, 4), ("package", DENSE | QUANTIZED, 3)],
+    ids=["bf16", "quantized", "torchtune", "package"],
+)
+def test_the_cuda_branch_is_one_graph_that_reads_nothing_back_and_gives_float32_logits(traces, path, kernels, products):
+    found = traces[path]
+    assert set(found["launches"]) == EVERY_STEP | kernels
+    assert found["products"] == products
     assert found["host_reads"] == found["cache_copies"] == []
     assert found["logit_types"] == ["float32"]
 
 
-@pytest.mark.parametrize("weights", ["bf16", "int4"])
+@pytest.mark.parametrize("weights", ["bf16", "quantized"])
 def test_every_kernel_of_the_traced_step_compiles_for_an_h100(traces, weights):
     assert traces[weights]["compiled"] == traces[weights]["launches"]
 

@@ -107,7 +107,7 @@ def test_the_first_stage_launches_every_kernel_and_notices_wrong_results(monkeyp
     from triton.runtime.interpreter import InterpretedFunction
 
     launched, run = set(), InterpretedFunction.run
-    spoiled = {"_multiply": 4, "_project": 2, "_attend": 6, "_finish": 6}  # Which argument is the result.
+    spoiled = {"_multiply": 6, "_dequantize": 4, "_project": 2, "_attend": 6, "_finish": 6}  # The result's place.
 
     def run_and_spoil(kernel, *arguments, **options):
         run(kernel, *arguments, **options)

@@ -72,10 +72,11 @@ def test_inductor_traces_through_the_kernels(run_module):
 
 
 def test_kernels_compile_for_every_gpu_without_spills(run_module):
-    cases = "sample 262", "decode Qwen3", "prefill Phi-3", "decode int4 4096", "prefill int8 4096", "logits bf16"
+    cases = ["sample 262", "decode Qwen3", "prefill Phi-3", "logits bf16", "embedding int6"]
+    cases += ["decode int4 4096", "decode q6_k 4096", "prefill int8 4096", "prefill q5_k 3072"]
     usages = run_module("bench.triton_resources", "--json", "--case", *cases)
     kernels = {"survey", "narrow", "collect", "settle", "draw", "finish"}
-    kernels |= {"prepare", "attend", "merge", "round", "multiply", "project"}
+    kernels |= {"prepare", "attend", "merge", "round", "multiply", "dequantize", "project"}
     for target in "sm_80", "sm_90", "sm_100", "gfx942":
         assert {usage["kernel"] for usage in usages if usage["target"] == target} == kernels
     assert [usage for usage in usages if usage["spilled"] or usage["shared"] > 64 * 1024] == []

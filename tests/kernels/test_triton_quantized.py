@@ -1,48 +1,98 @@
-"""The quantised product against its definition: on the GPU if there is one, otherwise interpreted."""
+"""The ops on quantised matrices against naive ones: on the GPU if there is one, otherwise interpreted."""
 
 import pytest
 import torch
+from torch.testing import assert_close
 
-from lockstep.kernels.formats.quantized import dequantize, round_activations
+from lockstep.kernels.formats.matrix import Matrix
+from lockstep.kernels.formats.quantized import SCHEMES, Quantized, dequantize
+from lockstep.kernels.ops.linear import linear
+from lockstep.kernels.ops.lookup import embed
+from tests.kernels.naive_formats import ROTATION, naive_product, random_quantized, scaled_groups, weights_of
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import INTERPRETED
+from lockstep.kernels.triton.quantized import round_activations
 
-pytestmark = pytest.mark.parametrize("bits", [8, 4])
-
-
-@pytest.fixture
-def device():
-    return "cpu" if INTERPRETED else "cuda"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+every_format = pytest.mark.parametrize("format", SCHEMES)
+every_kind_of_group = pytest.mark.parametrize("format", ["int4", "q8_0", "q5_k", "q6_k"])
 
 
-def check(device, x, outputs, bits):
-    generator, groups = torch.Generator().manual_seed(outputs), -(-x.shape[1] // 32)
-    codes = torch.randint(256, (outputs, groups * 4 * bits), dtype=torch.uint8, generator=generator)
-    scales = (torch.randn(outputs, groups, generator=generator) / 2**bits).half()
-    expected = round_activations(x).double() @ dequantize(codes, scales, bits, x.shape[1]).double().T
-    actual = torch.ops.lockstep.triton_quantized_product(x.to(device), codes.to(device), scales.to(device), bits).cpu()
-    torch.testing.assert_close(actual, expected.float(), atol=2e-5, rtol=1e-5, equal_nan=True)
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def matrix_of(stored, columns, format):
+    matrix = Matrix(len(stored.codes), columns, format, "triton").to_empty(device=DEVICE)
+    matrix.write(range(matrix.rows), stored)
+    return matrix
+
+
+def check_product(x, outputs, format):
+    stored, values = random_quantized(outputs, x.shape[1], format)
+    actual = linear(x.to(DEVICE), matrix_of(stored, x.shape[1], format)).cpu()
+    assert_close(actual, naive_product(x, values, format).float(), atol=2e-5, rtol=1e-5, equal_nan=True)
     return actual
 
 
-@pytest.mark.parametrize(
-    ("rows", "outputs", "columns"),
-    [(0, 8, 64), (1, 1, 1), (1, 530, 576), (16, 33, 100), (17, 7, 32), (70, 515, 161)],
-)
-def test_odd_sizes(device, rows, outputs, columns, bits):
-    x = torch.randn(columns, rows, generator=torch.Generator().manual_seed(rows)).T
-    check(device, x, outputs, bits)
+@every_format
+@pytest.mark.parametrize(("rows", "outputs", "columns"), [(3, 33, 530), (17, 7, 70)])
+def test_both_tiles_with_a_partial_block(rows, outputs, columns, format):
+    check_product(torch.randn(rows, columns), outputs, format)
 
 
-def test_halves_round_to_even_and_zeros_stay_zero(device, bits):
+@every_kind_of_group
+@pytest.mark.parametrize(("rows", "outputs", "columns"), [(0, 8, 64), (1, 1, 1), (16, 530, 100), (70, 515, 33)])
+def test_odd_sizes(rows, outputs, columns, format):
+    check_product(torch.randn(columns, rows).T, outputs, format)
+
+
+@every_kind_of_group
+def test_activations_are_rounded_with_the_bits_of_the_definition(format):
+    x = torch.randn(40, 1000) * torch.randn(40, 1000).exp()
+    levels, scales, _ = round_activations(x.to(DEVICE), SCHEMES[format])
+    groups, expected_scales = scaled_groups(x, format)
+    assert torch.equal(levels.cpu().float(), groups.round())
+    assert torch.equal(scales.cpu(), expected_scales[..., 0])
+
+
+@every_kind_of_group
+def test_halves_round_to_even_and_zeros_stay_zero(format):
     x = torch.zeros(2, 64)
-    x[0, :32] = torch.arange(32) - 15.5
-    x[0, 0] = 127
-    assert not check(device, x / 64, 9, bits)[1].any()
+    x[0] = torch.arange(64) - 31.5
+    x[0, ::16] = 127
+    x = x @ ROTATION.T.float() if SCHEMES[format].rotated else x
+    assert not check_product(x / 64, 9, format)[1].any()
 
 
-def test_nan_and_infinity_spoil_their_own_row(device, bits):
+@every_kind_of_group
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+def test_nan_and_infinity_spoil_their_own_row(format):
     x = torch.ones(3, 70)
-    x[0, 40], x[2, 3] = torch.nan, torch.inf
-    assert check(device, x, 5, bits).isnan().all(dim=1).tolist() == [True, False, True]
+    x[0, 40], x[2, 69] = torch.nan, torch.inf
+    assert check_product(x, 5, format).isnan().all(dim=1).tolist() == [True, False, True]
+
+
+@every_format
+def test_an_embedding_has_the_bits_of_the_reference(format):
+    stored, values = random_quantized(9, 590, format)
+    ids = torch.tensor([8, 0])
+    actual = embed(matrix_of(stored, 590, format), ids.to(DEVICE)).cpu()
+    assert torch.equal(actual, dequantize(stored, SCHEMES[format], 590)[ids])
+    assert_close(actual, weights_of(values, 590, format)[ids].float(), atol=1e-7, rtol=0)
+
+
+def test_an_embedding_that_the_matrix_lacks_is_nan():
+    matrix = matrix_of(random_quantized(3, 40, "int8")[0], 40, "int8")
+    rows = embed(matrix, torch.tensor([-1, 2, 3, 2**40], device=DEVICE))
+    assert rows.isnan().all(dim=1).tolist() == [True, False, True, True]
+    assert embed(matrix, torch.zeros(0, dtype=torch.int64, device=DEVICE)).shape == (0, 40)
+
+
+def test_powers_of_two_down_to_the_smallest():
+    powers = torch.tensor([[0, 1, 2, 128, 254]], dtype=torch.uint8)
+    ones = Quantized(torch.full((1, 5 * 16), 0x11, dtype=torch.uint8), powers)
+    actual = embed(matrix_of(ones, 5 * 32, "mxfp4"), torch.tensor([0], device=DEVICE)).cpu()
+    assert torch.equal(actual.double(), 2 ** (powers.double() - 128).repeat_interleave(32, dim=1))

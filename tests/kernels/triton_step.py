@@ -1,4 +1,4 @@
-"""A two-layer step that uses every Triton op, for the tests of tracing.
+"""A two-layer step of Triton ops, for the tests of tracing.
 
 Run as a program, it traces the real kernels as it would on a GPU, up to the code that Inductor writes, and
 prints what it found as JSON. Nothing is launched.
@@ -16,11 +16,12 @@ from lockstep.kernels.ops.sample import sample
 
 
 class Step(torch.nn.Module):
-    def forward(self, x, places, settings, counters, keys, values, tables, codes, scales):
+    def forward(self, x, places, settings, counters, keys, values, tables, codes, scales, steps):
+        """The same bytes serve as two formats: one with a table, and one with steps and floors."""
         for layer in range(2):
-            qkv = torch.ops.lockstep.triton_quantized_product(x, codes[:128], scales[:128], 8)
+            qkv = torch.ops.lockstep.triton_quantized_product(x, codes[:128], scales[:128], None, "iq4_nl")
             x = x + attention(qkv, keys, values, tables, layer, places, Heads(4, 16, 0.25), backend="triton")
-        logits = torch.ops.lockstep.triton_quantized_product(x, codes, scales, 8)
+        logits = torch.ops.lockstep.triton_quantized_product(x, codes, scales, steps, "q4_k")
         return tuple(sample(logits, settings, counters, backend="triton"))
 
 
@@ -35,8 +36,9 @@ def step_inputs(tokens, device="cpu"):
         torch.zeros(2, 2, 48, 16, 16),
         torch.zeros(2, 2, 48, 16, 16),
         torch.arange(48, dtype=torch.int32).view(16, 3).T.contiguous(),
-        torch.randint(256, (1100, 64), dtype=torch.uint8, generator=generator),
+        torch.randint(256, (1100, 32), dtype=torch.uint8, generator=generator),
         torch.full((1100, 2), 0.002, dtype=torch.float16),
+        torch.randint(-8, 8, (1100, 4), dtype=torch.int8, generator=generator),
     )
     return tuple(tensor.to(device) for tensor in inputs)
 
@@ -49,7 +51,7 @@ def dynamic(inputs):
 
 def export_step(device="cpu"):
     tokens = {0: torch.export.Dim("tokens", min=1)}
-    return torch.export.export(Step(), step_inputs(5, device), dynamic_shapes=(tokens,) * 4 + (None,) * 5)
+    return torch.export.export(Step(), step_inputs(5, device), dynamic_shapes=(tokens,) * 4 + (None,) * 6)
 
 
 class Written(BaseException):

@@ -43,6 +43,14 @@ class Scheme:
         """Adding this makes every level an unsigned byte."""
         return -min(self.levels)
 
+    @property
+    def table(self) -> tuple[int, int] | None:
+        """Uneven levels as the bytes of two int64s, lowest first. A GPU gets those with no copy from the host."""
+        if isinstance(self.levels, range):
+            return None
+        low, high = (sum((level & 255) << 8 * i for i, level in enumerate(self.levels[at : at + 8])) for at in (0, 8))
+        return low - (low >> 63 << 64), high - (high >> 63 << 64)
+
     def padded(self, columns: int) -> int:
         return round_up(columns, ROTATION if self.rotated else RUN)
 
@@ -116,10 +124,11 @@ def in_groups(values: Tensor, scheme: Scheme) -> Tensor:
 
 def _stored_values(quantized: Quantized, scheme: Scheme) -> Tensor:
     codes = unpack_codes(quantized.codes, scheme.bits).unflatten(1, (-1, scheme.group))
-    if isinstance(scheme.levels, range):
-        levels = codes.float() + scheme.levels.start
+    if table := scheme.table:  # A CUDA graph could not capture `torch.tensor(scheme.levels)`.
+        every_code = torch.arange(16, device=codes.device)
+        levels = (torch.where(every_code < 8, *table) >> every_code % 8 * 8).to(torch.int8).float()[codes.int()]
     else:
-        levels = torch.tensor(scheme.levels, dtype=torch.float32, device=codes.device)[codes.int()]
+        levels = codes.float() - scheme.offset
     scales = quantized.scales
     if scheme.scaling == "powers":
         scales = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32) / 2

@@ -12,13 +12,19 @@ def embed(matrix: Matrix, ids: Tensor, scale: float = 1.0, residual: Tensor | No
     """`residual + scale * matrix[ids]` as float32 `[tokens, columns]`, for int64 `ids` `[tokens]`."""
     if isinstance(matrix, PanelMatrix):
         return call(torch.ops.lockstep.cpu_embed.default, ids, *matrix.operands(), matrix.columns, scale, residual)
-    rows = matrix.data.index_select(0, ids)
-    if matrix.scales is not None:
-        steps = None if matrix.steps is None else matrix.steps.index_select(0, ids)
-        quantized = Quantized(rows, matrix.scales.index_select(0, ids), steps)
-        rows = dequantize(quantized, SCHEMES[matrix.format], matrix.columns)
-    rows = rows.float() * scale
+    rows = _rows(matrix, ids) * scale
     return rows if residual is None else residual + rows
+
+
+def _rows(matrix: Matrix, ids: Tensor) -> Tensor:
+    if matrix.scales is None:
+        return matrix.data.index_select(0, ids).float()
+    if matrix.backend == "triton":
+        op = torch.ops.lockstep.triton_quantized_rows.default
+        return op(ids, matrix.data, matrix.scales, matrix.steps, matrix.format, matrix.columns)
+    steps = None if matrix.steps is None else matrix.steps.index_select(0, ids)
+    quantized = Quantized(matrix.data.index_select(0, ids), matrix.scales.index_select(0, ids), steps)
+    return dequantize(quantized, SCHEMES[matrix.format], matrix.columns)
 
 
 def select(x: Tensor, rows: Tensor, *, backend: Backend) -> Tensor:

@@ -1,0 +1,34 @@
+"""The rotation of `formats.rotation` as pieces of kernels. They add in its order, and so they have its bits."""
+
+import triton
+import triton.language as tl
+
+from lockstep.kernels.formats.rotation import FLIPS, ROTATION
+
+_FLIPS, _ROTATION = tl.constexpr(FLIPS), tl.constexpr(ROTATION)
+
+
+@triton.jit
+def rotate(blocks: tl.tensor) -> tl.tensor:
+    """Rotate each row of a float32 tile that has 64 columns."""
+    return _mix(blocks * _factors())
+
+
+@triton.jit
+def rotate_back(blocks: tl.tensor) -> tl.tensor:
+    return _mix(blocks) * _factors()
+
+
+@triton.jit
+def _factors() -> tl.tensor:
+    flips = tl.full((1, _ROTATION), _FLIPS, tl.int64) >> tl.arange(0, _ROTATION)[None, :]
+    return tl.where(flips & 1 == 1, -0.125, 0.125)
+
+
+@triton.jit
+def _mix(blocks: tl.tensor) -> tl.tensor:
+    COUNT: tl.constexpr = blocks.shape[0]
+    for _ in tl.static_range(6):
+        even, odd = blocks.reshape(COUNT, _ROTATION // 2, 2).split()
+        blocks = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(COUNT, _ROTATION)
+    return blocks
