@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "fused.h"
@@ -59,37 +60,153 @@ double put(vector<uint32_t>& memory, int index, float x, Format format) {
   return x;
 }
 
-struct Weights {
-  vector<uint32_t> data, scales;
-  vector<double> values;  // [rows, columns]
+int level_of(const Scheme& scheme, int code) { return scheme.has_table() ? scheme.levels[code] : scheme.least + code; }
 
-  Weights(int rows, int columns, Format format) : values(rows * columns) {
-    const int panels = divide_up(rows, kPanel), groups = divide_up(columns, kGroup);
-    const int bits = format == Format::kInt8 ? 8 : format == Format::kInt4 ? 4 : 0;
-    const int height = bits ? kPanel : kStrip, words = bits ? groups * bits : divide_up(columns, kOctet) * kOctet;
-    const auto index_of = [&](int row, int word) {
-      const int panel = word % kPlanes * divide_up(rows, height) + row / height;
-      return (panel * words / kPlanes + word / kPlanes) * height + row % height;
-    };
-    data.resize(divide_up(rows, height) * height * words / (bits || format == Format::kFloat ? 1 : 2));
-    scales.resize(panels * groups * kPanel / 2);
-    for (int row = 0; row < rows; ++row) {
-      const int panel = row / kPanel, lane = row % kPanel;
-      double scale = 0;
-      for (int column = 0; column < columns; ++column) {
-        double& value = values[row * columns + column];
-        if (!bits) {
-          value = put(data, index_of(row, column), uniform(0.3), format);
-          continue;
+// Which bit of a row's bytes holds a bit of a column's code. formats/codes.py describes that.
+int place_of_bit(int bits, int column, int bit) {
+  const int word = column % 32 / 4;
+  const auto at = [&](int stored, int shift) { return (column / 32 * bits + stored) * 32 + column % 4 * 8 + shift; };
+  if (bits == 8) return at(word, bit);
+  if (bits == 6) return word % 4 < 3 ? at(word / 4 * 3 + word % 4, bit) : at(word / 4 * 3 + bit / 2, 6 + bit % 2);
+  return bit < 4 ? at(word % 4, word / 4 * 4 + bit) : at(4, word);
+}
+
+// What column `from` adds to column `to` in a rotation of 64 values.
+double rotation_entry(int from, int to) {
+  return (std::popcount(unsigned(from & to)) + (0x243F6A8885A308D3 >> from & 1)) % 2 ? -0.125 : 0.125;
+}
+
+vector<double> rotated_back(const vector<double>& values) {
+  vector<double> result(values.size());
+  for (size_t i = 0; i < values.size(); ++i)
+    for (int to = 0; to < 64; ++to) result[i] += rotation_entry(i % 64, to) * values[i / 64 * 64 + to];
+  return result;
+}
+
+// A row, padded and rotated as the format asks. A last bit can decide a level, so it adds in the kernels' order.
+vector<float> prepared(const float* x, int size, const Scheme& scheme) {
+  vector<float> row(x, x + size);
+  row.resize(scheme.padded(size));
+  if (!scheme.rotated) return row;
+  for (size_t i = 0; i < row.size(); ++i) row[i] *= rotation_entry(i % 64, 0);
+  for (int apart = 1; apart < 64; apart *= 2) {
+    const vector<float> old = row;
+    for (size_t i = 0; i < row.size(); ++i) row[i] = old[i ^ apart] + (i & apart ? -old[i] : old[i]);
+  }
+  return row;
+}
+
+// Whether a column is at the high extreme. Patterns 0 to 15 alternate in runs of 1 to 128, and begin either way.
+bool is_high(int pattern, int column) { return (column >> pattern / 2 % 8 ^ pattern) & 1; }
+
+class Weights {
+ public:
+  // Extreme weights have only the least and the greatest level, in the pattern of their row's number.
+  Weights(int rows, int columns, Format format, bool extreme = false) : rows_(rows), columns_(columns), format_(format) {
+    if (is_quantized(format)) fill_quantized(scheme_of(format), extreme);
+    else fill_dense();
+  }
+
+  Matrix matrix(const Codebook* codebooks = nullptr) const {
+    return {data_.data(), scales_.data(), codebooks, format_, rows_, columns_, rows_, steps_.empty() ? nullptr : steps_.data()};
+  }
+
+  // The weights of one output, and after them those of its padding.
+  vector<double> row(int output) const {
+    if (!is_quantized(format_)) return {values_.begin() + output * columns_, values_.begin() + (output + 1) * columns_};
+    const Scheme& scheme = scheme_of(format_);
+    vector<double> values(scheme.padded(columns_));
+    for (size_t i = 0, at = output * values.size(); i < values.size(); ++i, ++at)
+      values[i] = values_[at] * factors_[at / scheme.group][0] - factors_[at / scheme.group][1];
+    return scheme.rotated ? rotated_back(values) : values;
+  }
+
+  // The product of `x` with each output. For a quantised format it has the bits that every target must give.
+  vector<double> products(const float* x) const {
+    vector<double> sums(rows_);
+    if (!is_quantized(format_)) {
+      for (int i = 0; i < rows_; ++i) sums[i] = std::inner_product(x, x + columns_, &values_[i * columns_], 0.0);
+      return sums;
+    }
+    const Scheme& scheme = scheme_of(format_);
+    vector<float> row = prepared(x, columns_, scheme);
+    for (size_t start = 0; start < row.size(); start += scheme.group) {
+      const std::span group(&row[start], scheme.group);
+      float scale = 1e-30;
+      for (float value : group) scale = std::max(scale, std::abs(value) / 127);
+      for (float& value : group) value = std::nearbyint(value / scale);
+      const float total = std::accumulate(group.begin(), group.end(), 0.f) * scale;
+      for (int i = 0, at = start; i < rows_; ++i, at += row.size()) {
+        const auto [factor, floor] = factors_[at / scheme.group];
+        const float dot = std::inner_product(group.begin(), group.end(), &values_[at], 0.0);
+        sums[i] = std::fma(-floor, total, std::fma(dot, factor * scale, float(sums[i])));
+      }
+    }
+    return sums;
+  }
+
+ private:
+  // Where a word of a row lies, if rows have so many `words` and panels that `height`.
+  int index_of(int row, int word, int words, int height) const {
+    const int panel = word % kPlanes * divide_up(rows_, height) + row / height;
+    return (panel * divide_up(words, kPlanes) + word / kPlanes) * height + row % height;
+  }
+
+  void fill_dense() {
+    const int words = divide_up(columns_, kOctet) * kOctet;
+    data_.resize(divide_up(rows_, kStrip) * kStrip * words / (format_ == Format::kFloat ? 1 : 2));
+    for (int row = 0; row < rows_; ++row)
+      for (int column = 0; column < columns_; ++column)
+        values_.push_back(put(data_, index_of(row, column, words, kStrip), uniform(0.3), format_));
+  }
+
+  void fill_quantized(const Scheme& scheme, bool extreme) {
+    const int words = scheme.words(columns_);
+    vector<int> codes(1 << scheme.bits);
+    std::iota(codes.begin(), codes.end(), 0);
+    std::ranges::sort(codes, {}, [&](int code) { return level_of(scheme, code); });
+    data_.resize(divide_up(rows_, kPanel) * kPanel * divide_up(words, kPlanes) * kPlanes);
+    for (int row = 0; row < rows_; ++row)
+      for (int column = 0; column < scheme.padded(columns_); ++column) {
+        const int code = !extreme ? generator() % codes.size() : is_high(row, column) ? codes.back() : codes.front();
+        values_.push_back(level_of(scheme, code));
+        for (int bit = 0; bit < scheme.bits; ++bit) {
+          const int place = place_of_bit(scheme.bits, column, bit);
+          data_[index_of(row, place / 32, words, kPanel)] |= uint32_t(code >> bit & 1) << place % 32;
         }
-        const int group = panel * groups + column / kGroup, place = column % kGroup, byte = place % (4 * bits);
-        if (place == 0) scale = put(scales, group * kPanel + lane, uniform(0.6 / (1 << bits)), Format::kHalf);
-        const uint32_t code = generator() % (1 << bits);
-        data[index_of(row, column / kGroup * bits + byte / 4)] |= code << (byte % 4 * 8 + (place == byte ? 0 : 4));
-        value = scale * (int(code) - (1 << (bits - 1)));
+      }
+    fill_factors(scheme);
+  }
+
+  void fill_factors(const Scheme& scheme) {
+    const int scales = scheme.scales(columns_), steps = scheme.has_steps() ? scheme.steps(columns_) : 0;
+    const int padded_rows = divide_up(rows_, kPanel) * kPanel;
+    const bool is_power = scheme.scaling == Scaling::kPowers;
+    scales_.resize(padded_rows * scales / (is_power ? 4 : 2));
+    steps_.resize(padded_rows * steps);
+    for (int8_t& step : steps_) step = generator();
+    for (int row = 0; row < rows_; ++row) {
+      const auto at = [&](int place, int count) { return (row / kPanel * count + place) * kPanel + row % kPanel; };
+      vector<float> own(scales);
+      for (int i = 0; i < scales; ++i) {
+        if (const uint32_t byte = pick({120, 121, 123}); is_power)
+          scales_[at(i, scales) / 4] |= byte << row % 4 * 8, own[i] = std::ldexp(1, int(byte) - 128);
+        else own[i] = put(scales_, at(i, scales), uniform(0.3 / scheme.most / (steps ? 128 : 1)), Format::kHalf);
+      }
+      for (int group = 0, pair = scheme.pair(); group < scheme.groups(columns_); ++group) {
+        auto& factors = factors_.emplace_back();
+        for (int i = 0; i < pair; ++i)
+          factors[i] = own[group * scheme.group / scheme.block * pair + i] * (steps ? steps_[at(group * pair + i, steps)] : 1);
       }
     }
   }
+
+  int rows_, columns_;
+  Format format_;
+  vector<uint32_t> data_, scales_;
+  vector<int8_t> steps_;
+  vector<double> values_;                 // Row by row, these are the numbers, or the levels with their padding.
+  vector<std::array<float, 2>> factors_;  // Each group has a scale and a floor.
 };
 
 double activate(double x, Activation activation) {
@@ -116,20 +233,12 @@ void check_norm(const vector<float>& x, int size, const Norm& norm, vector<float
   }
 }
 
-void round_to_int8(float* x, int size) {
-  for (int start = 0; start < size; start += kGroup) {
-    float scale = 1e-30;
-    for (int i = start; i < std::min(size, start + kGroup); ++i) scale = std::max(scale, std::abs(x[i]) / 127);
-    for (int i = start; i < std::min(size, start + kGroup); ++i) x[i] = std::nearbyint(x[i] / scale) * scale;
-  }
-}
-
 void check_linear(Format format) {
-  const int rows = pick({1, 2, 3, 4, 5, 9, 19, 35}), columns = pick({1, 7, 32, 45, 104, 200}), gated = pick({0, 1});
+  const int rows = pick({1, 2, 3, 4, 5, 9, 19, 35}), columns = pick({1, 7, 32, 45, 104, 200, 290}), gated = pick({0, 1});
   const int width = pick({1, 15, 16, 49, 101}), outputs = width << gated;
   Weights weights(outputs, columns, format);
   vector<Codebook> codebooks(format == Format::kBFloat && columns % kOctet == 0 ? divide_up(outputs, kStrip) : 0);
-  const Matrix matrix{weights.data.data(), weights.scales.data(), codebooks.data(), format, outputs, columns};
+  const Matrix matrix = weights.matrix(codebooks.data());
   if (matrix.codebooks && pick({0, 1, 1})) pack(matrix);
   for (const Codebook& codebook : codebooks) outliers += codebook.outliers;
   const auto x = uniforms(rows * columns, 2), gain = uniforms(columns, 1), shift = uniforms(columns, 1);
@@ -142,12 +251,8 @@ void check_linear(Format format) {
   if (norm.weight) check_norm(x, columns, norm, input);
 
   for (int row = 0; row < rows; ++row) {
-    if (format == Format::kInt8 || format == Format::kInt4) round_to_int8(&input[row * columns], columns);
-    const auto product = [&](int output) {
-      double sum = bias[output];
-      for (int i = 0; i < columns; ++i) sum += weights.values[output * columns + i] * input[row * columns + i];
-      return sum;
-    };
+    const vector<double> products = weights.products(&input[row * columns]);
+    const auto product = [&](int output) { return products[output] + bias[output]; };
     for (int i = 0; i < width; ++i) {
       double y = activate(product(i << gated), op.activation) * (gated ? product(2 * i + 1) : 1);
       if (op.softcap) y = op.softcap * std::tanh(y / op.softcap);
@@ -158,7 +263,78 @@ void check_linear(Format format) {
     expect(std::equal(alone.begin(), alone.end(), &out[row * width]), "linear gives a row alone the same bits");
   }
   embed(matrix, outputs - 1, 1, nullptr, embedded.data());
-  expect(std::equal(embedded.begin(), embedded.end(), weights.values.end() - columns), "embed");
+  const vector<double> expected = weights.row(outputs - 1);
+  const double tolerance = is_quantized(format) && scheme_of(format).rotated ? 1e-6 : 0;
+  for (int i = 0; i < columns; ++i) expect(std::abs(embedded[i] - float(expected[i])) <= tolerance, "embed");
+}
+
+// With extremes on both sides, a sum of 16 bits is as near to overflowing as it can be.
+void check_quantized_bits(Format format, int rows, bool extreme) {
+  const int columns = extreme ? 128 : pick({33, 290}), outputs = pick({16, 50});
+  const Weights weights(outputs, columns, format, extreme);
+  vector<float> x = uniforms(rows * columns, 2), out(rows * outputs);
+  if (extreme) {
+    vector<double> signs(x.size());  // The first row has pattern 14, which is all of one sign.
+    for (size_t i = 0; i < x.size(); ++i) signs[i] = is_high(i / columns + 14, i % columns) ? 1 : -1;
+    std::ranges::copy(scheme_of(format).rotated ? rotated_back(signs) : signs, x.begin());
+  }
+  const Linear op{.x = x.data(), .rows = rows, .matrix = weights.matrix(), .out = out.data()};
+  linear(op);
+  for (int row = 0; row < rows; ++row)
+    expect(std::ranges::equal(weights.products(&x[row * columns]), std::span(&out[row * outputs], outputs)), "the bits of a product");
+  for (int row = 0; row < rows; ++row) x[row * columns + generator() % columns] = row % 2 ? INFINITY : NAN;
+  linear(op);
+  expect(std::ranges::all_of(out, [](float y) { return std::isnan(y); }), "NaN and infinity reach every output");
+}
+
+// Evenly spaced levels round a tie to the even one, and a table rounds it up.
+int nearest_code(const Scheme& scheme, float ratio) {
+  if (!scheme.has_table()) return std::nearbyint(std::clamp<float>(ratio, scheme.least, scheme.most)) - scheme.least;
+  int code = 0;
+  while (code < 15 && ratio - scheme.least >= (scheme.levels[code] + scheme.levels[code + 1]) / 2.f - scheme.least) ++code;
+  return code;
+}
+
+// Of the least-squares scales for each candidate's levels, this is the one that takes most from the squared error.
+float best_scale(std::span<const float> group, const Scheme& scheme, const vector<float>& extreme_levels) {
+  const auto [least, most] = std::ranges::minmax(group);
+  float best = 0, best_gain = -1;
+  for (float extreme_level : extreme_levels) {
+    vector<float> products;
+    float squares = 0;
+    for (float value : group) {
+      const int level = level_of(scheme, nearest_code(scheme, value * (extreme_level / (most > -least ? most : least))));
+      products.push_back(level * value), squares += level * level;
+    }
+    for (int half = scheme.group / 2; half; half /= 2)
+      for (int i = 0; i < half; ++i) products[i] += products[half + i];
+    if (const float scale = products[0] / squares; scale * products[0] > best_gain) best = scale, best_gain = scale * products[0];
+  }
+  return best;
+}
+
+void check_quantize(Format format) {
+  const Scheme& scheme = scheme_of(format);
+  const int rows = pick({1, 5}), columns = pick({7, 64, 150}), width = scheme.padded(columns), bytes = width * scheme.bits / 8;
+  vector<float> values = uniforms(rows * columns, 1), extreme_levels = uniforms(kCandidates, 2);
+  for (float& level : extreme_levels) level += pick({scheme.least, scheme.most});
+  vector<uint8_t> codes(rows * bytes), expected_codes = codes;
+  vector<uint16_t> scales(rows * scheme.groups(columns));
+  quantize({values.data(), rows, columns, format, extreme_levels.data(), codes.data(), scales.data()});
+  for (int row = 0; row < rows; ++row) {
+    const vector<float> own = prepared(&values[row * columns], columns, scheme);
+    for (int start = 0; start < width; start += scheme.group) {
+      vector<uint32_t> half(1);
+      const float scale = put(half, 0, best_scale({&own[start], size_t(scheme.group)}, scheme, extreme_levels), Format::kHalf);
+      expect(scales[(row * width + start) / scheme.group] == half[0], "the scale that quantize chooses");
+      for (int column = start; column < start + scheme.group; ++column)
+        for (int bit = 0; bit < scheme.bits; ++bit) {
+          const int place = row * bytes * 8 + place_of_bit(scheme.bits, column, bit);
+          expected_codes[place / 8] |= (nearest_code(scheme, own[column] / scale) >> bit & 1) << place % 8;
+        }
+    }
+  }
+  expect(codes == expected_codes, "the codes that quantize chooses");
 }
 
 void check_attention(Format format, int tokens) {
@@ -300,12 +476,12 @@ void check_experts(Format format) {
   const int stride = 2 * kStrip;
   const Weights up(count * stride, dim, format), down(count * stride, width, format);
   const auto x = uniforms(tokens * dim, 2), logits = uniforms(tokens * count, 2);
-  vector<float> out(tokens * dim), alone(dim), hidden(width);
+  vector<float> out(tokens * dim), alone(dim), hidden(count * stride / 2);
   Experts op{.x = x.data(),
              .tokens = tokens,
              .routing = {logits.data(), count, count, 1, /*is_sigmoid=*/true},
-             .up = {up.data.data(), up.scales.data(), nullptr, format, count * stride, dim},
-             .down = {down.data.data(), down.scales.data(), nullptr, format, count * stride, width},
+             .up = up.matrix(),
+             .down = down.matrix(),
              .activation = Activation::kSilu,
              .scale = 1,
              .out = out.data()};
@@ -314,16 +490,14 @@ void check_experts(Format format) {
     op.x = &x[token * dim], op.tokens = 1, op.routing.logits = &logits[token * count], op.out = alone.data();
     experts(op);
     expect(std::equal(alone.begin(), alone.end(), &out[token * dim]), "experts gives a token alone the same bits");
-    if (format == Format::kInt8 || format == Format::kInt4) continue;  // A last bit could round the other way.
     const float* best = std::max_element(op.routing.logits, op.routing.logits + count);
-    const auto product = [&](const Weights& weights, int row, const float* input, int size) {
-      const double* own = &weights.values[((best - op.routing.logits) * stride + row) * size];
-      return std::inner_product(input, input + size, own, 0.0);
-    };
-    for (int i = 0; i < width; ++i)
-      hidden[i] = activate(product(up, 2 * i, op.x, dim), op.activation) * product(up, 2 * i + 1, op.x, dim);
-    for (int i = 0; i < dim; ++i)
-      expect_near(alone[i], activate(*best, Activation::kSigmoid) * product(down, i, hidden.data(), width), "experts");
+    const int first = (best - op.routing.logits) * stride;
+    // A last bit of a hidden value could round it to another level, so those come from the kernel for whole matrices.
+    linear({.x = op.x, .rows = 1, .matrix = op.up, .activation = op.activation, .gated = true, .out = hidden.data()});
+    const vector<double> ups = up.products(op.x), downs = down.products(&hidden[first / 2]);
+    for (int i = first; i < first + 2 * width; i += 2)
+      expect_near(hidden[i / 2], activate(ups[i], op.activation) * ups[i + 1], "an expert's hidden values");
+    for (int i = 0; i < dim; ++i) expect_near(alone[i], activate(*best, Activation::kSigmoid) * downs[first + i], "experts");
   }
 }
 
@@ -377,12 +551,18 @@ int main() {
   for (int round = 0; round < 10000; ++round) check_fused_multiply_add();
   for (int round = 0; round < 150; ++round) {
     set_team_size(1 + round / 50);
-    check_linear(Format(round % 5));
+    check_linear(Format(round % 3));
+    check_linear(Format(int(Format::kInt8) + round % std::size(kSchemes)));
     check_sample();
     check_convolution();
-    check_experts(Format(round % 5));
+    check_experts(Format(round % kFormats));
     check_delta_rule();
     if (round % 4 == 0) check_attention(Format(round % 3), round % 20 ? pick({1, 17, 40}) : 290);
+  }
+  for (Format format = Format::kInt8; int(format) < kFormats; format = Format(int(format) + 1)) {
+    for (int rows : {1, 2, 3, 16, 19, 20, 23, 70})
+      for (bool extreme : {false, true}) check_quantized_bits(format, rows, extreme);
+    for (int round = 0; round < 20 && can_round_to(format); ++round) check_quantize(format);
   }
   expect(outliers > 0, "some packed strip had outliers");
   std::printf("%d checks passed\n", checks);

@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 import torch
 
+from lockstep.kernels.formats.matrix import FORMATS
+from lockstep.kernels.formats.rounding import ROUNDED_FORMATS
 from lockstep.kernels.library import call
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -15,14 +17,26 @@ def good_call(case):
     """An op and arguments that it accepts, with every optional tensor given."""
     torch.manual_seed(0)
     random, ids = torch.randn, torch.tensor([0, 2, 1])
-    dense = {"data": random(4, 1, 10, 48, 1), "scales": None, "codebooks": None, "format": 0}
+    dense = {"data": random(4, 1, 10, 48, 1), "scales": None, "extras": None, "format": 0}
     int8 = dense | {
         "data": torch.randint(256, (4, 2, 4, 16, 4)).byte(),
-        "scales": random(1, 2, 2, 16, 1).half(),
-        "format": 3,
+        "scales": random(1, 2, 1, 16, 1).half(),
+        "format": FORMATS.index("int8"),
     }
-    packed = {"data": random(4, 1, 10, 48, 1).bfloat16(), "codebooks": torch.zeros(1, 6, dtype=torch.int32)}
-    assert ops.cpu_pack(**packed, rows=20, columns=40, packed=True) > 0
+    q5_k = {
+        "data": torch.randint(256, (4, 2, 3, 16, 4)).byte(),
+        "scales": random(1, 2, 2, 16, 1).half(),
+        "extras": torch.randint(64, (1, 2, 4, 16, 1)).char(),
+        "format": FORMATS.index("q5_k"),
+    }
+    mxfp4 = dense | {
+        "data": torch.randint(256, (4, 2, 2, 16, 4)).byte(),
+        "scales": torch.randint(120, 130, (1, 2, 2, 16, 1)).byte(),
+        "format": FORMATS.index("mxfp4"),
+    }
+    data, codebooks = random(4, 1, 10, 48, 1).bfloat16(), torch.zeros(1, 6, dtype=torch.int32)
+    assert ops.cpu_pack(data, codebooks, rows=20, columns=40, packed=True) > 0
+    packed = dense | {"data": data, "extras": codebooks, "format": FORMATS.index("bf16")}
     linear = {
         "x": random(3, 40), "outputs": 20, "norm_weight": random(40), "norm_bias": random(40), "eps": 0.1,
         "bias": random(20), "activation": 4, "gated": True, "softcap": 0.0, "residual": random(3, 10),
@@ -32,23 +46,27 @@ def good_call(case):
     arguments = {
         "linear": linear | dense,
         "linear int8": linear | int8,
-        "linear packed": linear | dense | packed | {"format": 1},
+        "linear q5_k": linear | q5_k,
+        "linear mxfp4": linear | mxfp4,
+        "linear packed": linear | packed,
         "embed": embed | dense,
-        "embed packed": embed | dense | packed | {"format": 1},
-        "pack": packed | {"rows": 20, "columns": 40, "packed": True},
+        "embed packed": embed | packed,
+        "pack": {"data": data, "codebooks": codebooks, "rows": 20, "columns": 40, "packed": True},
         "embed int8": embed | int8,
+        "embed q5_k": embed | q5_k,
         "norm": {
             "x": random(3, 9), "weight": random(4), "bias": random(4), "eps": 0.1, "residual": random(3, 9),
             "factor": random(1), "start": 1, "groups": 2,
         },
         "columns": {"x": random(3, 9), "start": 2, "count": 7},
+        "join": {"left": random(3, 9), "right": random(3, 2)},
         "query_scales": {"positions": ids, "period": 2, "growth": 0.1},
         "experts": {
             "x": random(3, 40), "norm_weight": random(40), "norm_bias": random(40), "eps": 0.1, "logits": random(3, 3),
             "experts": 2, "chosen": 1, "sigmoid": False, "normalized": True, "preferences": random(2),
-            "expert_scales": random(2), "up": random(4, 2, 10, 48, 1), "up_scales": None, "up_codebooks": None,
+            "expert_scales": random(2), "up": random(4, 2, 10, 48, 1), "up_scales": None, "up_extras": None,
             "up_format": 0, "up_rows": 96, "up_bias": random(96), "down": random(4, 2, 4, 48, 1), "down_scales": None,
-            "down_codebooks": None, "down_format": 0, "down_rows": 96, "down_bias": random(96), "hidden": 16,
+            "down_extras": None, "down_format": 0, "down_rows": 96, "down_bias": random(96), "hidden": 16,
             "activation": 4, "limit": 0.0, "slope": 0.0, "shared": random(3, 40), "scale": 1.0,
             "residual": random(3, 40),
         },
@@ -58,7 +76,7 @@ def good_call(case):
             "handovers": torch.tensor([[-2, -1], [-1, 0], [1, 3]]),
         },
         "select": {"x": random(3, 9), "rows": ids},
-        "quantize": {"weights": random(3, 40), "bits": 4, "extreme_levels": torch.tensor([8.0, 7.0])},
+        "quantize": {"weights": random(3, 40), "format": FORMATS.index("int4"), "extreme_levels": random(8) * 30},
         "divergences": {"logprobs": random(3, 9)},
         "rotation": {"positions": ids, "frequencies": random(4), "scale": 1.0},
         "sample": {
@@ -81,11 +99,12 @@ def good_call(case):
     return getattr(ops, f"cpu_{case.split()[0]}"), arguments[case]
 
 
-CASES = [f"{op}{format}" for op in ("linear", "embed") for format in ("", " int8", " packed")]
+CASES = [f"{op}{format}" for op in ("linear", "embed") for format in ("", " int8", " q5_k", " packed")]
 CASES += ["pack", "norm", "select", "rotation", "sample", "attention", "convolution", "divergences", "quantize"]
-CASES += ["columns", "query_scales", "experts", "delta_rule"]
+CASES += ["linear mxfp4", "columns", "join", "query_scales", "experts", "delta_rule"]
 LONE = ("divergences", "columns", "query_scales")  # These have one tensor, which has no other to disagree with.
-IN_PLACE = {"data", "up", "down", "scales", "codebooks", "keys", "values", "tables", "state"}
+ANY_WIDTH = ("select", "rotation", "quantize", "join")  # These take some tensor in any size.
+IN_PLACE = {"data", "up", "down", "scales", "extras", "codebooks", "keys", "values", "tables", "state"}
 
 
 def tensors_in(arguments):
@@ -119,7 +138,7 @@ def test_wrong_devices_and_layouts(case):
         assert_refused(op, arguments, {name: tensor.to("meta")})
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in ("select", "rotation", "quantize", *LONE)])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in (*ANY_WIDTH, *LONE)])
 def test_any_tensor_that_is_one_short_in_any_dimension(case):
     op, arguments = good_call(case)
     for name, tensor in tensors_in(arguments):
@@ -143,6 +162,10 @@ def last_place(*place):
     return {"places": torch.tensor([[0, 0, 1], [1, 5, 6], place])}
 
 
+def formats(*names):
+    return [{"format": FORMATS.index(name)} for name in names]
+
+
 HUGE = 2**62
 OUT_OF_RANGE = {
     "linear": [{"outputs": n} for n in (0, -20, 19, 50, HUGE)]
@@ -163,7 +186,10 @@ OUT_OF_RANGE = {
     "delta_rule": [{"handovers": torch.tensor([[-2, -1], [-1, 0], last])} for last in ([4, 3], [-3, 3], [1, -2])]
     + [{"key_heads": n} for n in (0, 2, 3, HUGE)]
     + [{"key_size": 4}, {"key_size": HUGE}, {"layer": -1}, {"layer": 2}],
-    "quantize": [{"bits": bits} for bits in (0, -8, 6, 16)],
+    "quantize": [{"format": code} for code in (-1, len(FORMATS), HUGE)]
+    + [{"format": code} for code, format in enumerate(FORMATS) if format not in ROUNDED_FORMATS]
+    + [{"extreme_levels": torch.ones(count)} for count in (0, 7, 9)],
+    "join": [{"right": torch.ones(rows, 2)} for rows in (0, 2, 4)],
     "divergences": [{"logprobs": torch.ones(0, 9)}],
     "select": [{"rows": torch.tensor([row])} for row in (-1, 3, HUGE)],
     "sample": [{"first_token": -1}, {"first_token": 2**32}, {"logits": torch.ones(3, 0), "q": None}],
@@ -177,7 +203,11 @@ OUT_OF_RANGE = {
         {"handovers": torch.tensor([[-2, -1], [-1, 0], last])} for last in ([4, 3], [-3, 3], [1, 4], [1, -2])
     ]
     + [{"layer": -1}, {"layer": 2}, {"weight": torch.ones(9, 1, 0)}],
-    "linear int8": [{"format": format} for format in (-1, 0, 4, 5)] + [{"scales": None}],
+    "linear int8": [{"format": code} for code in (-1, len(FORMATS), HUGE)]
+    + formats("fp32", "int6", "int4", "q8_0")
+    + [{"scales": None}, {"extras": torch.ones(1, 2, 1, 16, 1, dtype=torch.int8)}],
+    "linear q5_k": [*formats("q5_0", "q4_k", "q6_k", "q5_k_split"), {"scales": None}, {"extras": None}],
+    "embed q5_k": [{"rows": 33}, {"columns": 65, "residual": None}, {"columns": 32, "residual": None}],
 }
 
 

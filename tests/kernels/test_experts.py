@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from lockstep.kernels.formats.matrix import DENSE_FORMATS, FORMATS, new_matrix, rows_in_stack
-from lockstep.kernels.formats.quantized import BITS, dequantize, round_activations
-from lockstep.kernels.formats.rounding import quantize
+from lockstep.kernels.formats.matrix import FORMATS, new_matrix, rows_in_stack
+from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.ops.experts import Routing, experts
 from lockstep.kernels.ops.norm import Norm
 from lockstep.support.memory import allocate_weights
+from tests.kernels.naive_formats import scaled_groups
+from tests.kernels.weights import random_weights, seeds
 
 pytestmark = pytest.mark.usefixtures("kernels")
 both = pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -24,7 +25,7 @@ class Case:
     x: torch.Tensor
     logits: torch.Tensor
     routing: Routing
-    weights: list  # Those of the two stacks, each `[experts, outputs, inputs]`.
+    weights: list  # For each of the two stacks, the `Weights` of each expert.
     biases: list
     shared: torch.Tensor | None
     options: dict
@@ -38,20 +39,23 @@ class Case:
         return experts(self.x[tokens], self.logits[tokens], self.routing, up, down, shared=shared, **options)
 
     def _stack(self, weights, bias, backend):
-        count, rows, columns = weights.shape
+        count, rows, columns = len(weights), len(weights[0].values), weights[0].columns
         stride = rows_in_stack(rows, self.format, backend)
         allocate_weights(matrix := new_matrix(count * stride, columns, self.format, backend), torch.device("cpu"))
         for number, own in enumerate(weights):
-            values = quantize(own, self.format, "w") if self.format in BITS else own
-            matrix.write(range(number * stride, number * stride + rows), values)
+            matrix.write(range(number * stride, number * stride + rows), own.stored)
         matrix.pack()
         return matrix, None if bias is None else functional.pad(bias, (0, stride - rows)).flatten()
+
+
+def random_stacks(count, dim, hidden, format):
+    return [[random_weights(*shape, format) for _ in range(count)] for shape in [(2 * hidden, dim), (dim, hidden)]]
 
 
 def random_case(seed, format, tokens):
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    count, dim, hidden = rng.choice([1, 3, 8, 19]), rng.choice([8, 40, 56, 101]), rng.choice([1, 24, 33, 64])
+    count, dim, hidden = rng.choice([1, 3, 8, 19]), rng.choice([8, 40, 56, 101, 290]), rng.choice([1, 24, 33, 64])
 
     def maybe(*shape):
         return rng.choice([None, torch.randn(shape)])
@@ -61,7 +65,7 @@ def random_case(seed, format, tokens):
         Routing(count, rng.randint(1, min(count, 5)), *flags, maybe(count), maybe(count)),
         maybe(tokens, dim),
     )
-    weights = [torch.randn(count, 2 * hidden, dim) / dim**0.5, torch.randn(count, dim, hidden) / hidden**0.5]
+    weights = random_stacks(count, dim, hidden, format)
     options = {
         "norm": rng.choice([None, Norm(torch.rand(dim) + 0.5, None, 0.01)]),
         "activation": rng.choice(["silu", "relu"]),
@@ -73,16 +77,14 @@ def random_case(seed, format, tokens):
 
 
 def naive(case):
+    """A token gets NaN if one of its activations is so near halfway between two levels that last bits decide."""
     routing, norm, (limit, slope) = case.routing, case.options["norm"], case.options["clamp"]
 
     def multiply(stack, expert, x):
         weights, bias = case.weights[stack][expert], case.biases[stack]
-        if case.format in BITS:
-            weights = dequantize(*quantize(weights, case.format, "w"), BITS[case.format], len(x))
-            x = round_activations(x[None])[0]
-        else:
-            weights = weights.to(DENSE_FORMATS[case.format]).float()
-        return weights @ x + (0 if bias is None else bias[expert])
+        if case.format in SCHEMES and (scaled_groups(x[None], case.format)[0] % 1 - 0.5).abs().min() < 1e-4:
+            x = x * torch.nan
+        return weights.product(x[None])[0].float() + (0 if bias is None else bias[expert])
 
     total = torch.zeros_like(case.x) if case.shared is None else case.logits[:, -1:].sigmoid() * case.shared
     for token, (x, logits) in enumerate(zip(case.x, case.logits[:, : routing.experts], strict=True)):
@@ -103,17 +105,23 @@ def naive(case):
     return case.x + case.options["scale"] * total
 
 
-@both
 @pytest.mark.parametrize("format", FORMATS)
-def test_it_agrees_with_a_loop(format, backend):
-    for seed in range(14):
+def test_both_back_ends_agree_with_a_loop(format):
+    compared = []
+    for seed in seeds(16, format):
         case = random_case(seed, format, [1, 2, 7][seed % 3])
-        torch.testing.assert_close(case.run(backend), naive(case), atol=2e-5, rtol=2e-5, msg=f"seed {seed}")
+        expected = naive(case)
+        clear = expected.isfinite().all(dim=1)
+        compared += clear.tolist()
+        for backend in "cpu", "reference":
+            actual = case.run(backend)[clear]
+            torch.testing.assert_close(actual, expected[clear], atol=2e-5, rtol=2e-5, msg=f"{backend}, seed {seed}")
+    assert sum(compared) > len(compared) / 2
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_bits_do_not_depend_on_other_tokens_or_on_threads(format, threads):
-    for seed in range(8):
+    for seed in seeds(8, format):
         case = random_case(seed, format, 45)
         whole = case.run("cpu")
         with threads(3):
@@ -124,11 +132,9 @@ def test_bits_do_not_depend_on_other_tokens_or_on_threads(format, threads):
 @both
 def test_a_tie_goes_to_the_first_and_other_experts_have_no_effect(backend):
     case = replace(random_case(0, "fp32", 3), logits=torch.zeros(3, 8), routing=Routing(8, 2), shared=None)
-    case = replace(
-        case, weights=[torch.randn(8, 4, case.x.shape[1]), torch.randn(8, case.x.shape[1], 2)], biases=[None, None]
-    )
-    for weights in case.weights:
-        weights[2:] = torch.nan
+    case = replace(case, weights=random_stacks(8, case.x.shape[1], 2, "fp32"), biases=[None, None])
+    for up, down in list(zip(*case.weights, strict=True))[2:]:
+        up.stored[:] = down.stored[:] = torch.nan
     torch.testing.assert_close(case.run(backend), naive(case))
 
 
