@@ -92,8 +92,8 @@ def cases(folders):
         "reference": (gemma, {"backend": "reference"}, basics),
         "hybrid": (hybrid, {"draft": "ngram", "prefill_chunk": 5}, basics),
         "small pool": (llama, {"kv_cache_memory_bytes": 40_000}, basics),
-        "int8": (llama, {"weights": "int8"}, basics),
-        "saved int4": (quantised, {}, basics),
+        "int8": (Path(quantised, "wide"), {"weights": "int8"}, basics),
+        "saved int4": (Path(quantised, "saved"), {}, basics),
         "ngram": (llama, {"draft": "ngram"}, basics),
         "draft": (llama, {"draft": llama, "draft_weights": "int4"}, basics),
         **{
@@ -168,6 +168,8 @@ def tiny_models(*folders):
             results[name] = run(engine)
     with load_split(folders[-1]) as engine:
         results["short scores"] = short_scores(engine)
+    with load_split(llama, weights="int8") as fresh, load_split(Path(folders[2], "narrow")) as saved:
+        results["cut groups"] = [short_scores(fresh), short_scores(saved)]
     with load_split(llama) as engine:
         results["out of step"] = out_of_step(engine)
         results["exchanged"] = {

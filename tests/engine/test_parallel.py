@@ -1,6 +1,7 @@
 """Tensor parallelism with real processes on loopback, against one process that holds the whole model."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -78,10 +79,17 @@ def folders(tiny, tmp_path_factory):
     """Neither the Llama's vocabulary nor its feed-forward network divides."""
     options = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
     llama, quantised = tiny("llama", vocab_size=321, intermediate_size=97, **options), tmp_path_factory.mktemp("int4")
-    save_quantized(llama.folder, quantised, weights="int4")
+    # Each rank's share of this one is whole groups of quantised columns. That of the other is not.
+    wide = tiny("llama", vocab_size=321, intermediate_size=161, head_dim=32, **options)
+    shutil.copytree(wide.folder, quantised / "wide")
+    save_quantized(wide.folder, quantised / "saved", weights="int4")
+    save_quantized(llama.folder, quantised / "narrow", weights="int8")
     if TRANSFORMERS_4:
         return llama.folder, tiny("gemma2").folder, quantised, tiny("gemma2").folder
-    save_quantized(tiny("qwen3_5_moe").folder, experts := tmp_path_factory.mktemp("experts"), weights="int8")
+    mixture = tiny(
+        "qwen3_5_moe", linear_value_head_dim=32, moe_intermediate_size=128, shared_expert_intermediate_size=128
+    )
+    save_quantized(mixture.folder, experts := tmp_path_factory.mktemp("experts"), weights="int8")
     recent = [tiny(family).folder for family in programs.SPLIT_FAMILIES]
     return llama.folder, tiny("gemma2").folder, quantised, tiny("lfm2").folder, *recent, experts
 
@@ -109,7 +117,7 @@ def test_two_ranks_under_torchrun_give_the_results_of_one_with_half_its_weights(
         assert resident < 0.75 * whole  # With the tokenizer, and whatever loading left behind.
 
 
-@pytest.mark.parametrize("case", programs.cases([None] * (4 if TRANSFORMERS_4 else 10)))
+@pytest.mark.parametrize("case", programs.cases([Path()] * (4 if TRANSFORMERS_4 else 10)))
 def test_features_and_formats_match_one_rank(ranks, folders, case):
     if case == "regex":
         require("constrained")
@@ -124,6 +132,13 @@ def test_a_saved_mixture_is_split_without_being_rounded_again(ranks, folders):
     with load(folders[-1]) as engine:
         errors = (torch.tensor(ranks[0]["short scores"]) - torch.tensor(programs.short_scores(engine))).abs()
     assert (errors < 1e-5).sum() >= 0.9 * len(errors)
+
+
+def test_a_share_that_begins_within_a_group_is_rounded_anew(ranks, folders):
+    with load(folders[0]) as exact, load(folders[2] / "narrow") as whole:
+        expected, rounded = (torch.tensor(programs.short_scores(engine)) for engine in (exact, whole))
+    for found in ranks[0]["cut groups"]:  # Rounding twice adds an error that is like the first.
+        assert (torch.tensor(found) - expected).norm() < 2 * (rounded - expected).norm()
 
 
 def test_ranks_agree_although_calls_reach_them_at_different_moments(ranks, folders):

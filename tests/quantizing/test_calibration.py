@@ -16,7 +16,23 @@ from lockstep.quantizing.feedback import Feedback
 from lockstep.quantizing.sweep import Sweep
 from tests.checkpoints import FAMILIES, write_tiny_glm
 
-WORDS = ["the", "sea", "is", "cold", "and", "blue", "but", "a", "ripe", "apple", "falls", "when", "light", "rain", "comes"]
+WORDS = ["the", "sea", "is", "cold", "and", "blue", "but", "a", "ripe", "apple", "falls", "when", "light", "rain"]
+    "the",
+    "sea",
+    "is",
+    "cold",
+    "and",
+    "blue",
+    "but",
+    "a",
+    "ripe",
+    "apple",
+    "falls",
+    "when",
+    "light",
+    "rain",
+    "comes",
+]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=3000))
 
 

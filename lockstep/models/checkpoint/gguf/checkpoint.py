@@ -19,6 +19,8 @@ from lockstep.text.tokenizer import Tokenizer, load_gguf_tokenizer
 class GgufCheckpoint(Checkpoint):
     """Opening one checks the header of every file, and that the model is one that Lockstep can run."""
 
+    chooses_types = True
+
     def __init__(self, name: str, path: Path, commit: str | None = None) -> None:
         self.name, self.path, self.commit, self.metadata = name, path, commit, {}
         self._header = header = read_headers(path)
