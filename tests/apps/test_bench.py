@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from bench import material, results, turns
 from bench.contest import Contest
+from bench.peers.gguf_writer import Conversion, as_type, write_f16
 from bench.turns import Figure, take_turns
 from examples.autocomplete import Autocomplete
 from lockstep import Engine, SamplingParams, load_model
@@ -78,6 +79,14 @@ def test_mistakes_are_refused_before_measuring(tiny, tmp_path, monkeypatch, flag
     (tmp_path / "model").symlink_to(tiny().folder)
     run("bench", "--model", "model", *SMALL, *flags).refused(cause)
     assert (tmp_path / "kept.json").read_text() == "kept"
+
+
+def test_a_gguf_file_is_measured_as_a_model_and_not_read_as_a_config(tiny, tmp_path):
+    path = Conversion(tiny().folder).write(tmp_path / "model.gguf", as_type("Q8_0"))
+    Conversion(tiny("gpt2").folder).write(tmp_path / "other.gguf", as_type("F16"))
+    expected = Shape.of(tiny().folder).parameters
+    assert Shape.of(path).parameters == Shape.of(tmp_path, gguf_file=path.name).parameters == expected
+    assert open_model(path, CPU).entries["lm_head.weight"].format == "q8_0"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -198,11 +207,11 @@ def test_both_sides_score_the_same_choices_and_say_their_instruction_sets(tiny):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_llama_cpp_runs_the_same_model(tiny, tmp_path, monkeypatch, family):
     pytest.importorskip("llama_cpp", reason="needs the bench extra")
-    from bench.peers import gguf_writer, llamacpp
+    from bench.peers import llamacpp
 
     monkeypatch.setattr(material, "CACHE", tmp_path)
     checkpoint, ids = tiny(family), list(range(5, 45))
-    gguf_writer.write_f16(checkpoint.folder, material.converted(str(checkpoint.folder), "F16.gguf"))
+    write_f16(checkpoint.folder, material.converted(str(checkpoint.folder), "F16.gguf"))
     peer = llamacpp.LlamaCpp(str(checkpoint.folder), 1, "F16", capacity=128, reuse=True)
     with torch.no_grad():
         expected = checkpoint.model(torch.tensor([ids])).logits[0]

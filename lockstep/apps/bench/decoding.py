@@ -49,8 +49,7 @@ def measure(plan: Plan, weights: str, mode: str, caches: str | None) -> list[dic
 def _load(plan: Plan, weights: str, mode: str, caches: str | None) -> Engine:
     arguments: dict[str, Any] = plan.load | {"weights": weights, "compile": mode, "enable_prefix_caching": False}
     arguments |= {"max_batch": max(plan.batches), "max_seq_len": plan.load["max_seq_len"] or plan.positions}
-    access = plan.load.get("revision"), plan.load.get("token")
-    arguments["model"] = open_model(plan.load["model"], torch.device(plan.load["device"]), weights, *access)
+    arguments["model"] = open_model(plan.load["model"], torch.device(plan.load["device"]), weights, **plan.access)
     if caches:
         arguments["cache_dir"] = caches
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from lockstep.kernels.backends import resolve_backend, resolve_device, set_compu
 from lockstep.kernels.cpu.build import find_compiler
 from lockstep.kernels.ops.sample import sample
 from lockstep.models.checkpoint.folder import open_checkpoint
-from lockstep.models.checkpoint.hub import Token
+from lockstep.models.checkpoint.gguf.files import is_gguf
 from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.config import Architecture
 from lockstep.models.families import read_architecture
@@ -44,13 +44,15 @@ __all__ = [
 ]
 
 
-def open_model(
-    model: str | Path, device: torch.device, weights: str = "exact", revision: str | None = None, token: Token = None
-) -> Checkpoint:
-    """A hub name or a folder, or random `weights` on `device` for a config file."""
-    if Path(model).is_file():
+def open_model(model: str | Path, device: torch.device, weights: str = "exact", **access: Any) -> Checkpoint:
+    """A model as `open_checkpoint` finds it with `access`, or random `weights` on `device` for a config file."""
+    if _is_config(Path(model)):
         return RandomCheckpoint(read_json(Path(model)), device, weights)
-    return open_checkpoint(model, revision, token)
+    return open_checkpoint(model, **access)
+
+
+def _is_config(path: Path) -> bool:
+    return path.is_file() and not is_gguf(path)
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,11 @@ class Shape:
     architecture: Architecture
 
     @classmethod
-    def of(
-        cls, model: str | Path, revision: str | None = None, token: Token = None, max_seq_len: int | None = None
-    ) -> Self:
-        """Read a hub name, a folder or a config file."""
-        if Path(model).is_file():
+    def of(cls, model: str | Path, max_seq_len: int | None = None, **access: Any) -> Self:
+        """Read a model as `open_checkpoint` finds it with `access`, or a config file."""
+        if _is_config(Path(model)):
             return cls(read_architecture(read_json(Path(model)), max_seq_len))
-        return cls(architecture_of(open_checkpoint(model, revision, token), max_seq_len))
+        return cls(architecture_of(open_checkpoint(model, **access), max_seq_len))
 
     @property
     def vocab_size(self) -> int:

@@ -43,6 +43,11 @@ class Plan:
         return (batch - 1) * (math.ceil(context / self.load["prefill_chunk"]) + 2)
 
     @property
+    def access(self) -> dict[str, Any]:
+        """The options that say which files the model's name stands for."""
+        return {name: self.load.get(name) for name in ("revision", "token", "gguf_file")}
+
+    @property
     def positions(self) -> int:
         """The longest sequence."""
         return max(self.contexts) + self.new_tokens + self.head_start(max(self.batches), max(self.contexts))

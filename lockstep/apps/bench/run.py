@@ -27,7 +27,7 @@ def run(plan: Plan, announce: Callable[[str], object]) -> dict[str, Any]:
     threads = usable_cores() if plan.load["threads"] is None else plan.load["threads"]
     if not 1 <= threads <= 1024:
         raise ValueError(f"threads must be from 1 to 1024, not {threads}")
-    shape = Shape.of(model, plan.load.get("revision"), plan.load.get("token"), plan.load["max_seq_len"])
+    shape = Shape.of(model, plan.load["max_seq_len"], **plan.access)
     if plan.positions > (limit := min(plan.load["max_seq_len"] or shape.max_positions, shape.max_positions)):
         raise ValueError(f"the longest sequence would have {plan.positions} tokens, but {limit} fit: lower --context")
 

@@ -19,7 +19,7 @@ _CHARACTERS_READ = 1 << 22
 
 def quantize(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write. It appears only when whole.")],
-    load: Annotated[LoadFlags, Without("weights", "tensor_parallel")],
+    load: Annotated[LoadFlags, Without("weights", "gguf_file", "tensor_parallel")],
     weights: Annotated[str, typer.Option(help="int8, int6 or int4.")] = "int8",
     calibrate: Annotated[
         bool, typer.Option("--calibrate", help="Take minutes to round the weights so that they lose far less.")
