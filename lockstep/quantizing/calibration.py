@@ -91,7 +91,7 @@ class _Calibration:
     def _round(self, sources: Sequence[_Source], x: Tensor) -> None:
         """Round some parts of one matrix, and put them into it."""
         first = sources[0][0]
-        if not x.isfinite().all():
+        if not x.sum().isfinite():
             raise ValueError(f"the inputs of tensor {first.name} hold NaN or infinity, so it cannot be calibrated")
         weights = [transfer.read_floats(number) for transfer, number in sources]
         whole = Feedback(x, self._backend).quantize(torch.cat(weights), first.format, first.name)

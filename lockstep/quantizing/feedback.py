@@ -73,8 +73,9 @@ class Feedback:
 
 def _rotated(values: Tensor) -> Tensor:
     """One product is far quicker than `rotate`, whose very bits are not needed here."""
-    padded = functional.pad(values.float(), (0, -values.shape[1] % ROTATION))
-    return (padded.unflatten(1, (-1, ROTATION)) @ rotate(torch.eye(ROTATION, device=values.device))).flatten(1)
+    if padding := -values.shape[1] % ROTATION:
+        values = functional.pad(values, (0, padding))
+    return (values.float().unflatten(1, (-1, ROTATION)) @ rotate(torch.eye(ROTATION, device=values.device))).flatten(1)
 
 
 def _second_moments(x: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def quantize(
             load.model, output, weights=weights, overwrite=force,
             revision=load.revision, token=load.token, tokenizer=load.tokenizer,
             calibrate=calibrate or calibration_text is not None,
-            calibration_text=calibration_text and _read_beginning(calibration_text),
+            calibration_text=None if calibration_text is None else _read_beginning(calibration_text),
         )  # fmt: skip
     except FileExistsError as error:
         if error.errno:  # The system raised it, about another path.

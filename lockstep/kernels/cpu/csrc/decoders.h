@@ -118,7 +118,10 @@ template <class Group>
 struct DecodedPanel {
   const Decoded<Group>* groups;
 
-  LOCKSTEP_INLINE Words levels(uint64_t group, int word, int vector) const { return groups[group].levels[word][vector]; }
+  LOCKSTEP_INLINE Words levels(uint64_t group, int word, int vector) const {
+    return groups[group].levels[word][vector];
+  }
+
   LOCKSTEP_INLINE Floats scale(uint64_t group, int vector) const { return groups[group].factors[0][vector]; }
   LOCKSTEP_INLINE Floats floor(uint64_t group, int vector) const { return groups[group].factors[1][vector]; }
 };

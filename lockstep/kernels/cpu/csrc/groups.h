@@ -56,11 +56,11 @@ struct Group {
 
   uint32_t words[Size / 4];
   [[no_unique_address]] std::array<uint32_t, kFlips ? Size / 4 : 0> flips;
-  int32_t corrections[kParts];  // They make up for the offset, or for the flips. For short sums, each has two halves.
+  uint32_t corrections[kParts];  // They make up for the offset, or for the flips. For short sums, each has two halves.
   float scale;
   [[no_unique_address]] std::array<float, Floors> total;  // The sum of the rounded values.
 
-  LOCKSTEP_INLINE Ints begin_part(int part) const { return corrections[part] + Ints{}; }
+  LOCKSTEP_INLINE Ints begin_part(int part) const { return Ints(corrections[part] + Words{}); }
 
   // Adds to each lane the dot product of its four levels with four activations.
   LOCKSTEP_INLINE Ints add_word(Ints dots, Words levels, int word) const {
@@ -97,30 +97,31 @@ struct Group {
   // Rounds `x` to the scale, which is set already. All the sums are of small integers, so their order does not matter.
   LOCKSTEP_INLINE void round(const float* x, int offset) {
     const float divisor = std::max(scale, 1e-30f);
-    float sum = 0;
+    Floats sums[kParts] = {};
     LOCKSTEP_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      Floats sums{}, flipped{};
-      LOCKSTEP_UNROLL
-      for (int i = 4 * PartWords * part; i < 4 * PartWords * (part + 1); i += kLanes) {
-        const Floats levels = load(x + i) / divisor + kRounder - kRounder;
-        store_bytes(words + i / 4, Ints((kFlips ? abs(levels) : levels) + kRounder));
-        if constexpr (kFlips) store_bytes(flips.data() + i / 4, (levels < 0) ^ 0x80);
-        sums += levels, flipped += max(Floats{}, -levels);
-      }
-      // The low bits of a float near `kRounder` are an integer, and reading them is defined even for NaN.
-      const auto integer = [](float whole) { return std::bit_cast<uint32_t>(whole + kRounder) - 0x4B400000; };
-      if constexpr (kShortSums) {
-        sums += swap_lanes<kLanes / 2>(sums), sums += swap_lanes<1>(sums);
-        corrections[part] = (integer(sums[0]) * -offset & 0xFFFF) | integer(sums[2]) * -offset << 16;
-        sum += sums[0] + sums[2];
-      } else {
-        sum = sum_lanes(kFlips ? flipped : sums);
-        corrections[part] = integer(sum) * (kFlips ? 1 : kKeepsOffset ? -offset : 0);
-      }
+    for (int i = 0; i < Size; i += kLanes) {
+      const Floats shifted = load(x + i) / divisor + kRounder, levels = shifted - kRounder;
+      store_bytes(words + i / 4, Ints(kFlips ? abs(levels) + kRounder : shifted));
+      if constexpr (kFlips) store_bytes(flips.data() + i / 4, (levels < 0) ^ 0x80);
+      sums[i / 4 / PartWords] += kFlips ? max(Floats{}, -levels) : levels;
     }
+    Floats all = sums[0];
+    LOCKSTEP_UNROLL
+    for (int part = 1; part < kParts; ++part) all += sums[part];
+    const float sum = sum_lanes(all);
     if (std::isnan(sum)) scale = sum;  // Integers cannot carry a NaN, so the scale does.
     if constexpr (Floors) total[0] = sum * scale;
+    if constexpr (!kShortSums) {
+      corrections[0] = std::isnan(sum) ? 0 : int(sum) * (kFlips ? 1 : kKeepsOffset ? -offset : 0);
+    } else {
+      LOCKSTEP_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        // Lanes 0 and 2 get the sums of each word's first two and last two values.
+        Floats pairs = sums[part] + swap_lanes<kLanes / 2>(sums[part]);
+        pairs = fma(pairs + swap_lanes<1>(pairs), splat(-offset), splat(kRounder));
+        corrections[part] = ((Words(pairs) & 0xFFFF) | Words(swap_lanes<2>(pairs)) << 16)[0];
+      }
+    }
   }
 };
 

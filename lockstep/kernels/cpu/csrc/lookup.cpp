@@ -34,7 +34,8 @@ void read_quantized_row(const Matrix& matrix, int64_t row, float* out) {
     if constexpr (kScheme.scaling == Scaling::kFloors) floor = panel.floor(group, vector)[lane];
     for (int word = 0; word < kScheme.group / 4; ++word) {
       const uint32_t levels = panel.levels(group, word, vector)[lane];
-      for (int i = 0; i < 4; ++i) values[4 * word + i] = (int(levels >> 8 * i & 255) - offset_of(kScheme)) * scale - floor;
+      for (int i = 0; i < 4; ++i)
+        values[4 * word + i] = (int(levels >> 8 * i & 255) - offset_of(kScheme)) * scale - floor;
     }
     if constexpr (kScheme.rotated) Rotated::rotate_back(values);
     std::copy_n(values, std::min<int64_t>(kScheme.group, matrix.columns - start), out + start);

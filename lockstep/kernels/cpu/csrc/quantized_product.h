@@ -25,7 +25,8 @@ LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* input
   for (int part = 0; part < Group::kParts; ++part) {
     Ints dots[Rows][Vectors];
     LOCKSTEP_UNROLL
-    for (int i = 0; i < Rows * Vectors; ++i) dots[i / Vectors][i % Vectors] = inputs[i / Vectors * stride].begin_part(part);
+    for (int i = 0; i < Rows * Vectors; ++i)
+      dots[i / Vectors][i % Vectors] = inputs[i / Vectors * stride].begin_part(part);
     LOCKSTEP_UNROLL
     for (int word = part * Group::kPartWords; word < (part + 1) * Group::kPartWords; ++word) {
       Words levels[Vectors];

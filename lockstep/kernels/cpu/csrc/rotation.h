@@ -13,11 +13,13 @@ class Rotated {
 
   // Rotates the first `count` values, with zeros after them.
   LOCKSTEP_INLINE Rotated(const float* values, int64_t count) {
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      const int64_t rest = count - i * kLanes;
-      vectors[i] = (rest > 0 ? load_some(values + i * kLanes, rest) : Floats{}) * load(kFactors.data() + i * kLanes);
+    float padded[kRotation];
+    if (count < kRotation) {
+      std::fill(std::copy_n(values, count, padded), padded + kRotation, 0.f);
+      values = padded;
     }
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kVectors; ++i) vectors[i] = load(values + i * kLanes) * load(kFactors.data() + i * kLanes);
     mix(vectors);
   }
 
@@ -42,7 +44,7 @@ class Rotated {
     LOCKSTEP_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       if constexpr (Apart < kLanes) {
-        x[i] = swap_lanes<Apart>(x[i]) + Floats(Words(x[i]) ^ (Words((lane_numbers() & Apart) != 0) << 31));
+        x[i] = fma(x[i], (lane_numbers() & Apart) != 0 ? splat(-1) : splat(1), swap_lanes<Apart>(x[i]));
       } else if (constexpr int kOther = Apart / kLanes; !(i & kOther)) {
         const Floats first = x[i], second = x[i | kOther];
         x[i] = first + second, x[i | kOther] = first - second;

@@ -267,8 +267,8 @@ LOCKSTEP_INLINE void store_bytes(void* target, Ints x) {
 #if defined(LOCKSTEP_AVX512)
   write(target, _mm512_cvtepi32_epi8(__m512i(x)));
 #elif defined(LOCKSTEP_AVX2)
-  const Ints gathered = Ints(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0C080400)));
-  write(target, uint32_t(gathered[0]) | uint64_t(uint32_t(gathered[4])) << 32);
+  const __m256i gathered = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0C080400));
+  write(target, _mm256_permutevar8x32_epi32(gathered, _mm256_set1_epi64x(int64_t{4} << 32))[0]);
 #else
   using LowBytes = int8_t __attribute__((vector_size(kLanes)));
   write(target, __builtin_convertvector(x, LowBytes));
