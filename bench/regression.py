@@ -40,7 +40,8 @@ WORK: dict[str, Callable[[str, Side, int], float]] = {
 
 def compare(earlier: Path, weights: str, options: argparse.Namespace) -> dict[str, list[tuple[float, float]]]:
     """For each kind of work, the earlier and the present speed in each round."""
-    start = partial(Side, "ours.Lockstep", model=options.model, threads=options.threads, weights=weights, compile="aot")
+    settings = {"model": options.model, "threads": options.threads, "weights": weights, "compile": options.compile}
+    start = partial(Side, "ours.Lockstep", **settings)
     speeds = defaultdict(list)
     for _ in range(options.pairs):
         with closing(start(checkout=earlier)) as then, closing(start()) as now:
@@ -55,6 +56,7 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("--model", default="135M", help="135M, 360M, gpt2, a hub name or a folder")
     parser.add_argument("--weights", nargs="+", default=["exact", "int8"])
+    parser.add_argument("--compile", default="aot", help="a mode that both commits have")
     parser.add_argument("--pairs", type=int, default=6, help="how often both sides are started anew")
     parser.add_argument("--rounds", type=int, default=6, help="for each pair")
     parser.add_argument("--threads", type=int, default=usable_cores())

@@ -8,18 +8,18 @@ from collections.abc import Mapping
 import torch
 
 from lockstep.kernels.formats.matrix import DENSE_FORMATS, Matrix
-from lockstep.kernels.formats.quantized import OWN_SCHEMES, SCHEMES
+from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.library import Backend
 from lockstep.models.checkpoint.source import Checkpoint, Entry
 from lockstep.models.config import Architecture, StoredTensor
 from lockstep.models.decoder import Decoder
 from lockstep.models.inventory import as_stored
 from lockstep.models.layers.builder import Storage
-from lockstep.models.recipes import recipe
+from lockstep.models.recipes import QUANTIZED_WEIGHTS, recipe
 from lockstep.models.saved_formats import read_saved_formats
 from lockstep.models.transfers import require_name, shape_of
 
-WEIGHTS = ("exact", *DENSE_FORMATS, *OWN_SCHEMES)
+WEIGHTS = ("exact", *DENSE_FORMATS, *QUANTIZED_WEIGHTS)
 _STAND_IN = "int8"  # A quantised matrix that has no kernel is rounded to this.
 
 
@@ -42,7 +42,7 @@ def choose_storage(
         if weights not in ("exact", saved.weights):
             raise ValueError(f"{checkpoint.name} holds {saved.weights} weights, which cannot be loaded as {weights}")
         weights, formats = saved.weights, formats | saved.formats
-    elif weights in OWN_SCHEMES:
+    elif weights in QUANTIZED_WEIGHTS:
         formats |= recipe(weights, {stored: size for stored, size in others.items() if not _is_position_table(stored)})
     elif weights != "exact":
         formats = dict.fromkeys(matrices, weights)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.formats.matrix import Matrix
-from lockstep.kernels.formats.quantized import OWN_SCHEMES, SCHEMES, Quantized, dequantize
+from lockstep.kernels.formats.quantized import SCHEMES, Quantized, dequantize
 from lockstep.kernels.formats.rounding import ROUNDED_FORMATS, quantize
 from lockstep.models.checkpoint.source import Tensors
 from lockstep.models.config import StoredTensor
@@ -60,7 +60,7 @@ class Transfer:
         if format in SCHEMES and format not in (*ROUNDED_FORMATS, tensors.entries[self.name].format):
             raise ValueError(
                 f"tensor {self.name} cannot be rounded to {format}, which this model has from its file: "
-                f"load the model with weights of {', '.join(OWN_SCHEMES)} or a floating-point format"
+                "load the model with weights of int8, int6, int4 or a floating-point format"
             )
 
     def _check(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> None:
@@ -107,7 +107,7 @@ class Transfer:
         columns = slice(part.first_column, part.first_column + matrix.columns)
         if self.is_saved:
             scheme = SCHEMES[matrix.format]
-            lead = columns.start % scheme.block
+            lead = columns.start % scheme.unit
             spans = scheme.spans(columns.start - lead, columns.stop).items()
             saved = Quantized(*(pick(self.tensors.read(f"{self.name}.{kind}", (*index, span))) for kind, span in spans))
             if not lead:

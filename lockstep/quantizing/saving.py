@@ -21,6 +21,7 @@ from lockstep.models.checkpoint.hub import Token
 from lockstep.models.checkpoint.tokenizer_sources import TokenizerSource
 from lockstep.models.decoder import Decoder
 from lockstep.models.inventory import architecture_of, as_stored, warn_of_unused
+from lockstep.models.recipes import QUANTIZED_WEIGHTS
 from lockstep.models.saved_formats import is_saved, saved_metadata
 from lockstep.models.storage import choose_storage
 from lockstep.models.transfers import CODES, SCALES, Transfer
@@ -53,7 +54,7 @@ def save_quantized(
     With `calibrate`, the weights are rounded so as to suit `calibration_text`, or else text that the model writes.
     The result is then the mean KL divergence from the exact model in nats, on a part of that text which was kept back.
     """
-    check_choice("weights", weights, tuple(OWN_SCHEMES))
+    check_choice("weights", weights, QUANTIZED_WEIGHTS)
     if not isinstance(calibration_text, str | None):
         raise TypeError(f"calibration_text must be a string, not {type(calibration_text).__name__}")
     if not flag("calibrate", calibrate) and calibration_text is not None:

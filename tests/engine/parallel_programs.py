@@ -93,7 +93,6 @@ def cases(folders):
         "hybrid": (hybrid, {"draft": "ngram", "prefill_chunk": 5}, basics),
         "small pool": (llama, {"kv_cache_memory_bytes": 40_000}, basics),
         "int8": (Path(quantised, "wide"), {"weights": "int8"}, basics),
-        "saved int4": (Path(quantised, "saved"), {}, basics),
         "ngram": (llama, {"draft": "ngram"}, basics),
         "draft": (llama, {"draft": llama, "draft_weights": "int4"}, basics),
         **{
@@ -102,6 +101,10 @@ def cases(folders):
         },
         **({"updated experts": (recent[0], {}, updated_experts)} if recent else {}),
     }
+
+
+def saved_models(folders):
+    return {"dense": Path(folders[2], "saved"), "mixture": folders[-1]}
 
 
 def error_of(function, *arguments, **options):
@@ -166,8 +169,9 @@ def tiny_models(*folders):
     for name, (model, options, run) in cases(folders).items():
         with load_split(model, **options) as engine:
             results[name] = run(engine)
-    with load_split(folders[-1]) as engine:
-        results["short scores"] = short_scores(engine)
+    for kind, folder in saved_models(folders).items():
+        with load_split(folder) as engine:
+            results[f"saved {kind}"] = short_scores(engine)
     with load_split(llama, weights="int8") as fresh, load_split(Path(folders[2], "narrow")) as saved:
         results["cut groups"] = [short_scores(fresh), short_scores(saved)]
     with load_split(llama) as engine:

@@ -127,10 +127,11 @@ def test_features_and_formats_match_one_rank(ranks, folders, case):
     assert_close(ranks[1][case], ranks[0][case], 0)
 
 
-def test_a_saved_mixture_is_split_without_being_rounded_again(ranks, folders):
+@pytest.mark.parametrize("kind", ["dense", "mixture"])
+def test_a_saved_model_is_split_without_being_rounded_again(ranks, folders, kind):
     """The last bit of a sum over ranks can round an activation the other way, which short texts mostly escape."""
-    with load(folders[-1]) as engine:
-        errors = (torch.tensor(ranks[0]["short scores"]) - torch.tensor(programs.short_scores(engine))).abs()
+    with load(programs.saved_models(folders)[kind]) as engine:
+        errors = (torch.tensor(ranks[0][f"saved {kind}"]) - torch.tensor(programs.short_scores(engine))).abs()
     assert (errors < 1e-5).sum() >= 0.9 * len(errors)
 
 
@@ -199,7 +200,7 @@ def test_a_killed_rank_makes_the_others_exit_with_an_error(tiny, tmp_path):
     assert all("another rank has failed or gone" in text for text in errors[:2])
 
 
-@pytest.mark.parametrize(("weights", "size", "sizes"), [("fp32", 4, "1, 2, 3, 6"), ("int8", 2, "1, 3")])
+@pytest.mark.parametrize(("weights", "size", "sizes"), [("fp32", 4, "1, 2, 3, 6"), ("q8_0", 2, "1, 3")])
 def test_heads_that_do_not_divide_list_the_sizes_that_work(tiny, weights, size, sizes):
     model = tiny("llama", num_attention_heads=12, num_key_value_heads=6, hidden_size=96).folder
     config = architecture_of(open_folder(model)).config

@@ -22,6 +22,7 @@ _IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 _FP4 = [sign * int(2 * size) for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 QUANTIZED = {
     "int8": Format(8, range(-128, 128), 64, 64, rotated=True),
+    "int8_32": Format(8, range(-128, 128), rotated=True),
     "int6": Format(6, range(-32, 32), 64, 64, rotated=True),
     "int4": Format(4, [-32, -25, -20, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 21, 27], 64, 64, rotated=True),
     "q8_0": Format(8, range(-128, 128)),

@@ -17,22 +17,6 @@ from lockstep.quantizing.sweep import Sweep
 from tests.checkpoints import FAMILIES, write_tiny_glm
 
 WORDS = ["the", "sea", "is", "cold", "and", "blue", "but", "a", "ripe", "apple", "falls", "when", "light", "rain"]
-    "the",
-    "sea",
-    "is",
-    "cold",
-    "and",
-    "blue",
-    "but",
-    "a",
-    "ripe",
-    "apple",
-    "falls",
-    "when",
-    "light",
-    "rain",
-    "comes",
-]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=3000))
 
 
@@ -72,7 +56,7 @@ def test_feedback_is_the_algorithm_of_the_gptq_paper(format):
     moments, levels = inputs.T @ inputs, torch.tensor(scheme.levels)
     inverse = (moments + 0.03 * moments.diagonal().mean() * torch.eye(128)).inverse()
     for column in moments.diagonal().argsort(descending=True).tolist():
-        choices = ours.scales[:, column // 64, None].double() * levels
+        choices = ours.scales[:, column // scheme.group, None].double() * levels
         rounded = choices.gather(1, (choices - left[:, column, None]).abs().argmin(1, keepdim=True))
         left -= (left[:, column, None] - rounded) * inverse[column] / inverse[column, column]
         inverse = inverse - inverse[:, column, None] * inverse[column] / inverse[column, column]

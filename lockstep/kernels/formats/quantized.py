@@ -51,6 +51,11 @@ class Scheme:
         low, high = (sum((level & 255) << 8 * i for i, level in enumerate(self.levels[at : at + 8])) for at in (0, 8))
         return low - (low >> 63 << 64), high - (high >> 63 << 64)
 
+    @property
+    def unit(self) -> int:
+        """A matrix can be cut at multiples of so many columns."""
+        return ROTATION if self.rotated else self.block
+
     def padded(self, columns: int) -> int:
         return round_up(columns, ROTATION if self.rotated else RUN)
 
@@ -66,7 +71,7 @@ class Scheme:
         return layout
 
     def spans(self, start: int, stop: int) -> dict[str, slice]:
-        """Where each of those tensors has the columns from `start`, which begins a block, to `stop`."""
+        """Where each of those tensors has the columns from `start`, a multiple of `unit`, to `stop`."""
         before, through = self.layout(start), self.layout(stop)
         return {name: slice(before[name][0], through[name][0]) for name in through}
 
@@ -79,6 +84,7 @@ _FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 # Lockstep rounds weights to these formats.
 OWN_SCHEMES = {
     "int8": Scheme(8, range(-128, 128), 64, 64, rotated=True),
+    "int8_32": Scheme(8, range(-128, 128), rotated=True),
     "int6": Scheme(6, range(-32, 32), 64, 64, rotated=True),
     "int4": Scheme(4, _NORMAL_LEVELS, 64, 64, rotated=True),
 }

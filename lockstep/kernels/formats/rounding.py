@@ -19,6 +19,7 @@ from lockstep.kernels.library import Backend, call, declare
 _EIGHT_BITS = (-128, -127.3, -126.6, -126, -125.2, -124.4, -123.6, -122.8)
 _EXTREME_LEVELS = {
     "int8": _EIGHT_BITS,
+    "int8_32": _EIGHT_BITS,
     "int6": (-33, -32.5, -32, -31.5, -31, -30.5, -30, -29.5),
     "int4": (-34, -32, -30, -28, 25, 27, 29, 31),
     "q8_0": _EIGHT_BITS,

@@ -9,14 +9,14 @@ _FLIPS, _ROTATION = tl.constexpr(FLIPS), tl.constexpr(ROTATION)
 
 
 @triton.jit
-def rotate(blocks: tl.tensor) -> tl.tensor:
-    """Rotate each row of a float32 tile that has 64 columns."""
-    return _mix(blocks * _factors())
+def rotate(values: tl.tensor) -> tl.tensor:
+    """Rotate each 64 consecutive values of a float32 tile."""
+    return _mix(values.reshape(values.numel // _ROTATION, _ROTATION) * _factors()).reshape(values.shape)
 
 
 @triton.jit
-def rotate_back(blocks: tl.tensor) -> tl.tensor:
-    return _mix(blocks) * _factors()
+def rotate_back(values: tl.tensor) -> tl.tensor:
+    return (_mix(values.reshape(values.numel // _ROTATION, _ROTATION)) * _factors()).reshape(values.shape)
 
 
 @triton.jit

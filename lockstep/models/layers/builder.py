@@ -199,11 +199,11 @@ class Builder:
         Our own formats may be cut anywhere, since a share that begins within a block can be rounded anew.
         """
         format = self.format_of(name)
-        return SCHEMES[format].block if format in SCHEMES and format not in OWN_SCHEMES else 1
+        return SCHEMES[format].unit if format in SCHEMES and format not in OWN_SCHEMES else 1
 
     def split_columns(self, name: str, size: int) -> Axis:
         """This rank's share of a matrix's columns, in whole blocks if there are enough of them."""
-        block = scheme.block if (scheme := SCHEMES.get(self.format_of(name))) else 1
+        block = scheme.unit if (scheme := SCHEMES.get(self.format_of(name))) else 1
         return self.shard.split(size, block if size >= block * self.shard.ranks else self.column_unit(name))
 
     def _declare(self, linear: Linear, outputs: Mapping[str, Axis], inputs: Axis, start: int = 0) -> None:

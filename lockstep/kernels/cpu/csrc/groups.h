@@ -7,7 +7,6 @@
 #include <array>
 
 #include "functions.h"
-#include "rotation.h"
 
 namespace lockstep {
 
@@ -129,29 +128,16 @@ template <Format F>
 using GroupOf = Group<scheme_of(F).group, words_in_part(scheme_of(F)), is_wide(scheme_of(F)),
                       scheme_of(F).scaling == Scaling::kFloors>;
 
-// Rounds a row of `size` values. `padded` has room for all that the format makes of them, and may be `x` itself.
 // Finding all the scales first keeps the two chains of lane reductions short enough to overlap.
 template <class Group>
-[[gnu::noinline]] void round_row(const float* x, int64_t size, const Scheme& scheme, float* padded, Group* groups) {
-  const int64_t count = scheme.groups(size);
-  for (int64_t group = 0, start = 0; group < count; ++group, start += Group::kSize) {
+[[gnu::noinline]] void round_row(const float* x, int64_t count, int offset, Group* groups) {
+  for (int64_t group = 0; group < count; ++group) {
     Floats largest{};
-    const auto keep = [&](int i, Floats values) {
-      store(padded + start + i, values);
-      largest = max(largest, abs(values));
-    };
-    if (Group::kSize == kRotation && scheme.rotated) {
-      const Rotated rotated(x + start, size - start);
-      LOCKSTEP_UNROLL
-      for (int i = 0; i < kRotation; i += kLanes) keep(i, rotated.vectors[i / kLanes]);
-    } else {
-      LOCKSTEP_UNROLL
-      for (int i = 0; i < Group::kSize; i += kLanes)
-        keep(i, start + i < size ? load_some(x + start + i, size - start - i) : Floats{});
-    }
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < Group::kSize; i += kLanes) largest = max(largest, abs(load(x + group * Group::kSize + i)));
     groups[group].scale = max_lane(largest) / 127;
   }
-  for (int64_t group = 0; group < count; ++group) groups[group].round(padded + group * Group::kSize, offset_of(scheme));
+  for (int64_t group = 0; group < count; ++group) groups[group].round(x + group * Group::kSize, offset);
 }
 
 }  // namespace lockstep

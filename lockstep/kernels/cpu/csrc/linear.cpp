@@ -6,6 +6,7 @@
 
 #include "float_product.h"
 #include "quantized_product.h"
+#include "rotation.h"
 #include "scratch.h"
 #include "team.h"
 
@@ -75,12 +76,15 @@ const typename Product::Input* prepare(const Linear& op) {
     return normalized;
   } else {
     thread_local Scratch<typename Product::Input> rounded_rows;
-    auto* rounded = rounded_rows.reserve(op.rows * Product::inputs_in(size));
+    const Scheme& scheme = scheme_of(op.matrix.format);
+    const int64_t groups = scheme.groups(size);
+    auto* rounded = rounded_rows.reserve(op.rows * groups);
     for_each_row(op.rows, [&](int64_t row) {
       const float* x = op.x + row * size;
-      float* padded = normalized_rows.reserve(Product::kScheme.padded(size));
-      if (op.norm.weight) normalize_row(x, size, op.norm, padded);
-      round_row(op.norm.weight ? padded : x, size, Product::kScheme, padded, rounded + row * Product::inputs_in(size));
+      float* room = normalized_rows.reserve(scheme.padded(size));
+      if (op.norm.weight) normalize_row(x, size, op.norm, room);
+      x = as_stored(op.norm.weight ? room : x, size, scheme, room);
+      round_row(x, groups, offset_of(scheme), rounded + row * groups);
     });
     return rounded;
   }

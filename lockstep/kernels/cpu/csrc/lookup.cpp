@@ -4,6 +4,7 @@
 
 #include "decoders.h"
 #include "packing.h"
+#include "rotation.h"
 #include "scalars.h"
 
 namespace lockstep {
@@ -29,17 +30,17 @@ void read_quantized_row(const Matrix& matrix, int64_t row, float* out) {
   constexpr Scheme kScheme = scheme_of(F);
   const PanelDecoder<F> panel(matrix, row / kPanel);
   const int vector = row % kPanel / kLanes, lane = row % kLanes;
-  for (int64_t group = 0, start = 0; start < matrix.columns; ++group, start += kScheme.group) {
-    float values[kScheme.group], scale = panel.scale(group, vector)[lane], floor = 0;
+  std::vector<float> values(kScheme.padded(matrix.columns));
+  for (int64_t group = 0; group < kScheme.groups(matrix.columns); ++group) {
+    float scale = panel.scale(group, vector)[lane], floor = 0;
     if constexpr (kScheme.scaling == Scaling::kFloors) floor = panel.floor(group, vector)[lane];
-    for (int word = 0; word < kScheme.group / 4; ++word) {
-      const uint32_t levels = panel.levels(group, word, vector)[lane];
-      for (int i = 0; i < 4; ++i)
-        values[4 * word + i] = (int(levels >> 8 * i & 255) - offset_of(kScheme)) * scale - floor;
+    for (int i = 0; i < kScheme.group; ++i) {
+      const int level = int(panel.levels(group, i / 4, vector)[lane] >> i % 4 * 8 & 255) - offset_of(kScheme);
+      values[group * kScheme.group + i] = level * scale - floor;
     }
-    if constexpr (kScheme.rotated) Rotated::rotate_back(values);
-    std::copy_n(values, std::min<int64_t>(kScheme.group, matrix.columns - start), out + start);
   }
+  for (size_t i = 0; kScheme.rotated && i < values.size(); i += kRotation) rotate<true>(&values[i], &values[i]);
+  std::copy_n(values.begin(), matrix.columns, out);
 }
 
 void read_row(const Matrix& matrix, int64_t row, float* out) {

@@ -4,6 +4,7 @@
 
 #include "functions.h"
 #include "rotation.h"
+#include "scratch.h"
 #include "team.h"
 
 namespace lockstep {
@@ -33,10 +34,7 @@ class Search {
   static constexpr bool kHasTable = kScheme.has_table();
 
  public:
-  Search(const float* values, int64_t count) {
-    if constexpr (kScheme.rotated) write(values_, Rotated(values, count));
-    else std::fill(std::copy_n(values, std::min<int64_t>(count, kSize), values_), values_ + kSize, 0.f);
-  }
+  explicit Search(const float* values) : values_(values) {}
 
   // NaN if the values are not all finite.
   float best_scale(const float* extreme_levels) const {
@@ -108,7 +106,7 @@ class Search {
     }
   }
 
-  float values_[kSize];
+  const float* values_;
 };
 
 template <Format F>
@@ -116,8 +114,11 @@ void quantize_as(const Quantization& op) {
   constexpr Scheme kScheme = scheme_of(F);
   const int64_t groups = kScheme.groups(op.columns), bytes = kScheme.group * kScheme.bits / 8;
   for_each_row(op.rows, [&](int64_t row) {
-    for (int64_t group = 0, start = 0; group < groups; ++group, start += kScheme.group) {
-      const Search<F> search(op.values + row * op.columns + start, op.columns - start);
+    thread_local Scratch<float> room;
+    const float* values =
+        as_stored(op.values + row * op.columns, op.columns, kScheme, room.reserve(kScheme.padded(op.columns)));
+    for (int64_t group = 0; group < groups; ++group) {
+      const Search<F> search(values + group * kScheme.group);
       const float scale = search.best_scale(op.extreme_levels);
       search.write_codes(scale, op.codes + (row * groups + group) * bytes);
       op.scales[row * groups + group] = to_half(scale).bits;

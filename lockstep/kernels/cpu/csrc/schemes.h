@@ -14,7 +14,7 @@ constexpr int kRotation = 64;  // or of this many if it is rotated.
 
 enum class Format {
   kFloat, kBFloat, kHalf,
-  kInt8, kInt6, kInt4,
+  kInt8, kInt8Fine, kInt6, kInt4,
   kQ8, kQ5, kQ4, kIq4, kMxfp4,
   kQ4K, kQ5K, kQ6K, kIq4Xs,
   kQ4KSplit, kQ5KSplit, kQ6KSplit, kIq4XsSplit,
@@ -30,10 +30,8 @@ struct Scheme {
   Scaling scaling = Scaling::kPlain;
   bool rotated = false;
 
-  constexpr int64_t padded(int64_t columns) const {
-    const int unit = rotated ? kRotation : kCodeRun;
-    return divide_up(columns, unit) * unit;
-  }
+  constexpr int unit() const { return rotated ? kRotation : kCodeRun; }
+  constexpr int64_t padded(int64_t columns) const { return divide_up(columns, unit()) * unit(); }
 
   constexpr bool has_table() const { return most - least + 1 != 1 << bits; }
   constexpr bool has_steps() const { return scaling == Scaling::kSteps || scaling == Scaling::kFloors; }
@@ -53,6 +51,7 @@ constexpr int8_t kFp4Levels[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6,
 // They are in the order of `Format`, from `kInt8` on.
 constexpr Scheme kSchemes[] = {
     {8, -128, 127, nullptr, 64, 64, Scaling::kPlain, true},
+    {8, -128, 127, nullptr, 32, 32, Scaling::kPlain, true},
     {6, -32, 31, nullptr, 64, 64, Scaling::kPlain, true},
     {4, -32, 27, kNormalLevels, 64, 64, Scaling::kPlain, true},
     {8, -128, 127, nullptr},
@@ -87,6 +86,7 @@ void with_quantized(Format format, const Body& body) {
   using enum Format;
   switch (format) {
     case kInt8: return body.template operator()<kInt8>();
+    case kInt8Fine: return body.template operator()<kInt8Fine>();
     case kInt6: return body.template operator()<kInt6>();
     case kInt4: return body.template operator()<kInt4>();
     case kQ8: return body.template operator()<kQ8>();
