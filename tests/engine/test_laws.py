@@ -2,12 +2,15 @@
 
 import random
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 import pytest
 
+from bench.peers.gguf_writer import Conversion
 from lockstep import Engine, SamplingParams
 from tests.checkpoints import RECENT
 from tests.engine.support import GPT2, QUIET, SMOL, assert_idle, cache_state, greedy, joined, random_ids, seeded
+from tests.gguf_models import random_blocks
 
 LONG = {"llama": {"max_position_embeddings": 512}, "gpt2": {"n_positions": 512}}
 LONG["gemma2"] = LONG["llama"] | {"sliding_window": 37}
@@ -69,8 +72,8 @@ def work(request, tiny):
     return workload(tiny, *request.param)
 
 
-def workload(tiny, family, weights):
-    rng, folder = random.Random(family + weights), tiny(family, **LONG[family]).folder
+def workload(tiny, family, weights, source=None, **options):
+    rng, folder = random.Random(family + weights), source or tiny(family, **LONG[family]).folder
     stem = random_ids(300)
     prompts = [stem[:length] + random_ids(rng.randint(1, 9), length) for length in (0, 1, 15, 16, 40, 250, 256, 300)]
     prompts += [[7], stem[:6] * 8, stem[:33], stem[:33]]
@@ -79,7 +82,7 @@ def workload(tiny, family, weights):
     # Requests that repeat themselves, so that n-gram drafts are accepted, and in the second one also refused.
     prompts += [stem[:9], stem[:9]]
     params += [seeded(40, logit_bias={5: 30, 6: 28}), seeded(20, temperature=20, logit_bias={5: 900, 6: 900})]
-    with Engine.load(folder, weights=weights, max_batch=1, enable_prefix_caching=False, **QUIET) as engine:
+    with Engine.load(folder, weights=weights, max_batch=1, enable_prefix_caching=False, **QUIET, **options) as engine:
         return Workload(folder, weights, prompts, params, list(map(engine.generate, prompts, params)))
 
 
@@ -169,8 +172,22 @@ def test_preempted_equals_alone(load, work, enable_prefix_caching, draft):
     ],
 )
 def test_all_the_laws_in_each_kind_of_step(load, tiny, family, mode):
-    work = workload(tiny, family, "exact")
-    engine = load(work.folder, compile=mode, max_batch=5, prefill_chunk=60, draft="ngram", threads=2)
+    assert_all_laws(load, workload(tiny, family, "exact"), mode)
+
+
+@pytest.mark.parametrize("mode", ["replay", pytest.param("aot", marks=pytest.mark.large)])
+def test_all_the_laws_for_a_gguf_file_of_every_type(load, tiny, tmp_path, mode):
+    """Neighbouring matrices differ in type, so the queries, keys and values do, and the gates and their values."""
+    folder = tiny(hidden_size=256, intermediate_size=256, **LONG["llama"]).folder
+    types = cycle(["Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "MXFP4", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
+    file = Conversion(folder).write(
+        tmp_path / "a.gguf", lambda _, values: random_blocks(next(types), values.shape, 0.05)
+    )
+    assert_all_laws(load, workload(tiny, "llama", "exact", file, tokenizer=folder), mode, tokenizer=folder)
+
+
+def assert_all_laws(load, work, mode, **options):
+    engine = load(work.folder, compile=mode, max_batch=5, prefill_chunk=60, draft="ngram", threads=2, **options)
     assert engine.generate_batch(work.prompts, work.params) == work.alone
     assert [joined(stream) for stream in list(map(engine.stream, work.prompts, work.params))] == work.alone
     for out, params in zip(work.alone, work.params, strict=True):
