@@ -23,10 +23,10 @@ def load_decoder(
 ) -> Decoder:  # fmt: skip
     """The whole decoder, or one `shard` of it, for which only that shard's slices are read."""
     model = build_decoder(architecture.config, storage, shard)
-    allocate_weights(model, device)
-    model.fill_constants()
     transfers = [Transfer(checkpoint, stored, model.parts) for stored in as_stored(checkpoint, architecture)]
     warn_of_unused(checkpoint, architecture, (transfer.stored for transfer in transfers))
+    allocate_weights(model, device)
+    model.fill_constants()
     run_transfers(transfers, threads, "Loading weights")
     return model.eval()
 

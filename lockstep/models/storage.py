@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -61,12 +61,12 @@ def choose_storage(
 def _formats_as_stored(source: str, entries: Mapping[StoredTensor, Entry]) -> dict[StoredTensor, str]:
     """The formats of the matrices that are stored quantised. Those that cannot keep theirs get a warning."""
     found = {stored: entry.format for stored, entry in entries.items() if entry.format}
-    stacks: dict[str, set[str | None]] = {}
+    stacks = defaultdict[str, set[object]](set)
     for stored, entry in entries.items():
-        if stack := _stack_of(stored):
-            stacks.setdefault(stack, set()).add(entry.format)
-    # All the matrices of a stack have one format.
-    changed = [stored for stored in entries if len(stacks.get(_stack_of(stored), ())) > 1]
+        stacks[_stack_of(stored)].add(entry.format or entry.dtype)
+    # All the matrices of a stack have one format. Floats of several types lose nothing as float32.
+    mixed = {stored: stacks[stack] for stored in entries if (stack := _stack_of(stored)) and len(stacks[stack]) > 1}
+    changed = [stored for stored, kinds in mixed.items() if any(isinstance(kind, str) for kind in kinds)]
     changed += [stored for stored, format in found.items() if format not in SCHEMES]
     if changed:
         kinds = ", ".join(sorted({found[stored].upper() for stored in changed if stored in found}))
@@ -75,7 +75,7 @@ def _formats_as_stored(source: str, entries: Mapping[StoredTensor, Entry]) -> di
             "which rounds them slightly and takes more memory than the file",
             stacklevel=2,
         )
-    return found | dict.fromkeys(changed, _STAND_IN)
+    return found | dict.fromkeys(mixed, "fp32") | dict.fromkeys(changed, _STAND_IN)
 
 
 def _stack_of(stored: StoredTensor) -> str:

@@ -12,6 +12,7 @@ from lockstep.kernels.formats.rounding import ROUNDED_FORMATS, quantize
 from lockstep.models.checkpoint.source import Tensors
 from lockstep.models.config import StoredTensor
 from lockstep.models.layers.builder import Part
+from lockstep.support.errors import CheckpointError
 from lockstep.support.sizes import round_up
 
 # A saved folder holds these two in place of a matrix, never transposed.
@@ -26,7 +27,7 @@ def stored_name(tensors: Tensors, stored: StoredTensor) -> str | None:
 
 def require_name(tensors: Tensors, stored: StoredTensor) -> str:
     if (name := stored_name(tensors, stored)) is None:
-        raise ValueError(f"the checkpoint has no tensor {stored.names[0]}")
+        raise CheckpointError(f"the checkpoint has no tensor {stored.names[0]}")
     return name
 
 
@@ -65,7 +66,7 @@ class Transfer:
 
     def _check(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> None:
         if name not in self.tensors:
-            raise ValueError(f"the checkpoint has no tensor {name}")
+            raise CheckpointError(f"the checkpoint has no tensor {name}")
         if self.tensors.shape(name) != shape:
             raise ValueError(
                 f"tensor {name} has shape {list(self.tensors.shape(name))}, but the model needs {list(shape)}"

@@ -90,15 +90,13 @@ class _Calibration:
 
     def _round(self, sources: Sequence[_Source], x: Tensor) -> None:
         """Round some parts of one matrix, and put them into it."""
-        first = sources[0][0]
         if not x.sum().isfinite():
-            raise ValueError(f"the inputs of tensor {first.name} hold NaN or infinity, so it cannot be calibrated")
-        weights = [transfer.read_floats(number) for transfer, number in sources]
-        whole = Feedback(x, self._backend).quantize(torch.cat(weights), first.format, first.name)
-        sizes = list(map(len, weights))
-        pieces = map(Quantized, whole.codes.split(sizes), whole.scales.split(sizes))
-        for (transfer, number), piece in zip(sources, pieces, strict=True):
+            name = sources[0][0].name
+            raise ValueError(f"the inputs of tensor {name} hold NaN or infinity, so it cannot be calibrated")
+        feedback = Feedback(x, self._backend)
+        for transfer, number in sources:
             part = transfer.parts[number]
+            rounded = feedback.quantize(transfer.read_floats(number), transfer.format, transfer.name)
             assert isinstance(part.target, Matrix)
-            part.target.write(part.rows, piece)
-            self.rounded[transfer.stored, number] = piece
+            part.target.write(part.rows, rounded)
+            self.rounded[transfer.stored, number] = rounded

@@ -75,7 +75,10 @@ def _rotated(values: Tensor) -> Tensor:
     """One product is far quicker than `rotate`, whose very bits are not needed here."""
     if padding := -values.shape[1] % ROTATION:
         values = functional.pad(values, (0, padding))
-    return (values.float().unflatten(1, (-1, ROTATION)) @ rotate(torch.eye(ROTATION, device=values.device))).flatten(1)
+    return (
+        values.float().unflatten(1, (-1, ROTATION))
+        @ rotate(torch.eye(ROTATION, dtype=torch.float32, device=values.device))
+    ).flatten(1)
 
 
 def _second_moments(x: Tensor) -> Tensor:

@@ -28,11 +28,10 @@ from lockstep.models.transfers import CODES, SCALES, Transfer
 from lockstep.quantizing.calibration import Rounded, calibrate_parts
 from lockstep.quantizing.divergence import mean_divergence
 from lockstep.quantizing.folders import whole_folder
-from lockstep.quantizing.samples import LENGTH, cut_samples, write_samples
+from lockstep.quantizing.samples import LENGTH, choose_samples
 from lockstep.support.checks import check_choice, flag
 from lockstep.support.cores import set_torch_threads, usable_cores
 from lockstep.support.progress import track
-from lockstep.text.tokenizer import load_tokenizer
 
 _CPU = torch.device("cpu")
 
@@ -69,23 +68,15 @@ def save_quantized(
     transfers = [Transfer(checkpoint, stored, parts) for stored in as_stored(checkpoint, architecture)]
     warn_of_unused(checkpoint, architecture, (transfer.stored for transfer in transfers))
 
-    with whole_folder(target, overwrite) as folder:
-        copy_companions(checkpoint, folder, tokenizer, token)
-        if not calibrate:
-            _write_weights(transfers, {}, weights, backend, folder, output)
-            return None
-        own_tokenizer, length = (
-            load_tokenizer(folder, checkpoint.config),
-            min(LENGTH, architecture.config.max_positions),
-        )
-        if calibration_text is None:
-            text = write_samples(checkpoint, weights, own_tokenizer, length)
-        else:
-            text = cut_samples(calibration_text, own_tokenizer, length)
-        _write_weights(
-            transfers, calibrate_parts(checkpoint, weights, text.calibration), weights, backend, folder, output
-        )
-        return mean_divergence(checkpoint, FolderCheckpoint(os.fspath(output), folder), text.held_out)
+    # Neither the caller's default device nor autocast may reach the arithmetic.
+    with _CPU, torch.autocast("cpu", enabled=False):
+        with whole_folder(target, overwrite) as folder:
+            copy_companions(checkpoint, folder, tokenizer, token)
+            length = min(LENGTH, architecture.config.max_positions)
+            text = choose_samples(checkpoint, folder, weights, calibration_text, length) if calibrate else None
+            rounded = calibrate_parts(checkpoint, weights, text.calibration) if text else {}
+            _write_weights(transfers, rounded, weights, backend, folder, output)
+        return mean_divergence(checkpoint, FolderCheckpoint(os.fspath(output), target), text.held_out) if text else None
 
 
 def _check_paths(checkpoint: FolderCheckpoint, target: Path, output: str, overwrite: bool) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import shutil
 
 import pytest
 import torch
@@ -137,8 +138,7 @@ def test_experts_that_see_few_tokens_or_none_gain_too(tiny, tmp_path, used):
 
 def test_a_long_text_is_sampled_throughout_without_overlap():
     class Numbers:
-        def encode_prompt(self, text):
-            return [-1]
+        prefix = (-1,)
 
         def encode(self, text, add_special_tokens):
             return list(range(len(text)))
@@ -163,6 +163,18 @@ def test_mistakes_are_named_and_leave_nothing(tiny, tmp_path, options, error, me
     with pytest.raises(error, match=message):
         save_quantized(tiny().folder, tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_callers_defaults_and_a_replaced_tokenizer_change_nothing(tiny, tmp_path, used):
+    broken = shutil.copytree(tiny().folder, tmp_path / "broken")
+    (broken / "tokenizer.json").write_text("{}")
+    expected = save_quantized(tiny().folder, tmp_path / "first", calibrate=True)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+            assert save_quantized(broken, tmp_path / "second", calibrate=True, tokenizer=tiny().folder) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_model_that_fills_blanks_is_refused(tmp_path):

@@ -101,7 +101,7 @@ class PanelMatrix(Matrix):
         by_row = target.permute(1, 3, 2, 0, 4)
         if padding := by_row.shape[2:].numel() - values.shape[1]:
             values = functional.pad(values, (0, padding))
-        index, panel = torch.arange(rows.start, rows.stop, rows.step), by_row.shape[1]
+        index, panel = torch.arange(rows.start, rows.stop, rows.step, device=target.device), by_row.shape[1]
         by_row[index // panel, index % panel] = values.unflatten(1, by_row.shape[2:])
 
     # Packed bytes are no numbers, so whatever converts, saves or loads this module gets plain weights.

@@ -26,18 +26,16 @@ _EXTREME_LEVELS = {
     "q4_0": (-9, -8.7, -8.3, -8, -7.7, -7.3, -7, -6.7),
 }
 ROUNDED_FORMATS = tuple(_EXTREME_LEVELS)  # The other quantised formats can only be read from a file.
-_VALUES_AT_ONCE = 1 << 16  # On a CPU, this is small enough that the search runs in cache.
+_AT_ONCE = 1 << 22  # So many values are widened together.
+_AT_ONCE_IN_CACHE = 1 << 16  # The reference makes many passes over its values.
 
 
 def quantize(values: Tensor, format: str, name: str, backend: Backend = "reference") -> Quantized:
     """Round `values` `[rows, columns]`. Each group gets the scale, among a few, with the least squared error."""
-    if backend == "cpu":
-        wide = values.to("cpu", torch.float32)
-        levels = wide.new_tensor(_EXTREME_LEVELS[format])
-        codes, scales = call(torch.ops.lockstep.cpu_quantize.default, wide, FORMATS.index(format), levels)
-    else:
-        pieces = [values] if values.is_cuda else values.split(max(1, _VALUES_AT_ONCE // values.shape[1]))
-        codes, scales = map(torch.cat, zip(*(_reference(piece, format) for piece in pieces), strict=True))
+    at_once = _AT_ONCE if backend == "cpu" or values.is_cuda else _AT_ONCE_IN_CACHE
+    search = _native if backend == "cpu" else _reference
+    pieces = [search(piece, format) for piece in values.split(max(1, at_once // values.shape[1]))]
+    codes, scales = pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))
     if not scales.isfinite().all():
         raise ValueError(f"tensor {name} holds NaN or values too large for {format} weights")
     return Quantized(codes, scales)
@@ -67,6 +65,12 @@ class Levels:
 
     def _look_up(self, table: Tensor, ratios: Tensor) -> Tensor:
         return table.take((ratios - self._least).mul_(2).nan_to_num_(0).clamp_(0, len(table) - 1).long())
+
+
+def _native(values: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    wide = values.to("cpu", torch.float32)
+    levels = wide.new_tensor(_EXTREME_LEVELS[format])
+    return call(torch.ops.lockstep.cpu_quantize.default, wide, FORMATS.index(format), levels)
 
 
 def _reference(values: Tensor, format: str) -> tuple[Tensor, Tensor]:

@@ -161,6 +161,15 @@ def test_a_damaged_or_foreign_file_is_explained(convert, write, damage, problem)
         load_model(path)
 
 
+@pytest.mark.parametrize(("field", "value"), [(-1, 0), (-2, gguf.GGMLQuantizationType.BF16)], ids=["offset", "type"])
+def test_a_tensor_that_would_be_read_from_the_wrong_bytes_is_refused(convert, write, field, value):
+    reader = gguf.GGUFReader(path := write(convert()), "r+")
+    next(tensor for tensor in reader.tensors if tensor.name == "blk.1.attn_q.weight").field.parts[field][0] = value
+    reader.data.flush()
+    with pytest.raises(CheckpointError, match="not aligned with the end of the one before"):
+        load_model(path)
+
+
 @pytest.mark.parametrize("name", ["gemma4", "qwen3_5_moe"])
 def test_random_damage_to_a_header_is_harmless_or_a_quick_checkpoint_error(convert, write, name):
     path, generator, refused = write(convert(name)), random.Random(0), 0

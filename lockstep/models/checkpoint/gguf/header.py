@@ -40,7 +40,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    """The header of one file, which is checked to be long enough for its tensors."""
+    """The header of one file, which is checked to hold its tensors one after the other."""
     check_present(path)
     with path.open("rb") as file:
         return _Parser(path, file).header()
@@ -76,9 +76,10 @@ class _Parser:
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             self._damaged("general.alignment is not a power of two")
         first = round_up(self._file.tell(), alignment)
+        end = first
         for name, tensor in tensors.items():
-            if tensor.start % alignment:
-                self._damaged(f"tensor {name} is not aligned")
+            if first + tensor.start != round_up(end, alignment):
+                self._damaged(f"tensor {name} is not aligned with the end of the one before it")
             if (end := first + tensor.start + tensor.nbytes) > self._size:
                 self._damaged(f"it has {self._size} bytes, but tensor {name} ends at byte {end}")
         return Header(metadata, {name: replace(tensor, start=first + tensor.start) for name, tensor in tensors.items()})
