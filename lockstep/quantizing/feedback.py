@@ -21,8 +21,9 @@ from lockstep.kernels.library import Backend
 from lockstep.support.cores import set_torch_threads, usable_cores
 from lockstep.support.sizes import divide_up
 
-# This share of the mean second moment is added to each. It keeps the rounding from fitting the sample's accidents.
-_DAMPING = 0.03
+# A share of the mean second moment is added to each, which keeps the rounding from fitting the sample's accidents.
+# The share is the first of these, plus the second times the number of columns for each token.
+_DAMPING, _DAMPING_FOR_WIDTH = 0.02, 0.2
 _LEAST_ROWS, _MOST_ROWS = 1024, 4096  # One thread rounds about so many rows together.
 _BAND = 512  # So many columns go into one product.
 
@@ -35,8 +36,9 @@ class Feedback:
         moments = _second_moments(x)
         self._order = moments.diagonal().argsort(stable=True)  # The largest inputs have their weights rounded first.
         moments = moments[self._order[:, None], self._order]
+        damping = _DAMPING + _DAMPING_FOR_WIDTH * x.shape[1] / len(x)
         # The floor serves inputs that are all zero, which leaves plain rounding.
-        moments.diagonal().add_((_DAMPING * moments.diagonal().mean()).clamp(min=1e-20))
+        moments.diagonal().add_((damping * moments.diagonal().mean()).clamp(min=1e-20))
         factor = torch.linalg.cholesky(moments)
         self._carry = factor.div_(factor.diagonal().clone())
 

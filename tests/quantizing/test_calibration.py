@@ -55,7 +55,7 @@ def test_feedback_is_the_algorithm_of_the_gptq_paper(format):
     ours = Feedback(x, "reference").quantize(weights, format, "w")
     inputs, left = (in_groups(each, scheme).flatten(1).double() for each in (x, weights))
     moments, levels = inputs.T @ inputs, torch.tensor(scheme.levels)
-    inverse = (moments + 0.03 * moments.diagonal().mean() * torch.eye(128)).inverse()
+    inverse = (moments + (0.02 + 0.2 * 100 / 400) * moments.diagonal().mean() * torch.eye(128)).inverse()
     for column in moments.diagonal().argsort(descending=True).tolist():
         choices = ours.scales[:, column // scheme.group, None].double() * levels
         rounded = choices.gather(1, (choices - left[:, column, None]).abs().argmin(1, keepdim=True))
