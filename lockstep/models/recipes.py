@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from lockstep.models.config import StoredTensor
 
 # For each choice of `weights`, the next finer format and the share of the blocks' weights that may take it.
-# They then stay under 8.35, 6.5 and 4.5 bits.
-_FINER = {"int8": ("int8_32", 0.39), "int6": ("int8", 0.12), "int4": ("int6", 0.12)}
+# They then stay under 8.38, 6.5 and 4.5 bits.
+_FINER = {"int8": ("int8_32", 0.5), "int6": ("int8", 0.12), "int4": ("int6", 0.12)}
 QUANTIZED_WEIGHTS = tuple(_FINER)
 
 
@@ -20,23 +20,30 @@ def recipe(weights: str, sizes: Mapping[StoredTensor, int]) -> dict[StoredTensor
     finer, share = _FINER[weights]
     formats = dict.fromkeys(sizes, finer) | dict.fromkeys(in_blocks, weights)
     room = share * sum(sizes[stored] for stored in in_blocks)
-    for together in _most_sensitive_first(in_blocks):
+    # Values with a format of their own take a product of their own. In int8, the bytes that this saves are too few.
+    for together in _most_sensitive_first(in_blocks, ("query", "key") if weights == "int8" else ()):
         if (size := sum(sizes[stored] for stored in together)) <= room:
             formats |= dict.fromkeys(together, finer)
             room -= size
     return formats
 
 
-def _most_sensitive_first(matrices: list[StoredTensor]) -> Iterator[list[StoredTensor]]:
+def _most_sensitive_first(matrices: list[StoredTensor], with_values: tuple[str, ...]) -> Iterator[list[StoredTensor]]:
     """Attention's values, the feed-forwards' outputs from both ends of the model inwards, and attention's outputs."""
-    uses = Counter(stored.names[0] for stored in matrices)  # A tensor that serves as keys too has to stay like them.
-    yield from (
-        [stored] for stored in matrices if stored.parts[0].endswith(".value.weight") and uses[stored.names[0]] == 1
-    )
-    downs = defaultdict[int, list[StoredTensor]](list)
-    for stored in matrices:
-        if stored.parts[0].endswith(".down.weight"):
-            downs[int(stored.parts[0].split(".")[1])].append(stored)
+
+    def by_block(*roles: str) -> dict[int, list[StoredTensor]]:
+        found = defaultdict[int, list[StoredTensor]](list)
+        for stored in matrices:
+            if all(part.split(".")[-2] in roles for part in stored.parts):
+                found[int(stored.parts[0].split(".")[1])].append(stored)
+        return found
+
+    uses = Counter(stored.names[0] for stored in matrices)
+    for together in by_block("value", *with_values).values():
+        # A tensor that serves as both keys and values has to have one format.
+        if with_values or uses[together[0].names[0]] == 1:
+            yield together
+    downs = by_block("down")
     last = max(downs, default=0)
     yield from (downs[block] for block in sorted(downs, key=lambda block: min(last - block, block + 0.5)))
-    yield from ([stored] for stored in matrices if stored.parts[0].endswith(".attention_output.weight"))
+    yield from by_block("attention_output").values()

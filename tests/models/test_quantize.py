@@ -115,7 +115,7 @@ def test_every_linear_layer_but_a_router_is_quantised(tiny, family):
     assert model.tok_embeddings.matrix.format == model._decoder.head.matrix.format == "int6"
 
 
-@pytest.mark.parametrize(("weights", "most_bits"), [("int8", 8.35), ("int6", 6.5), ("int4", 4.5)])
+@pytest.mark.parametrize(("weights", "most_bits"), [("int8", 8.38), ("int6", 6.5), ("int4", 4.5)])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt2"])
 def test_the_blocks_of_a_real_shape_stay_within_their_bits(family, weights, most_bits):
     config, cpu = {"model_type": family, "num_hidden_layers": 16, "num_experts": 8}, torch.device("cpu")

@@ -12,30 +12,30 @@ namespace lockstep {
 
 constexpr int kPanelVectors = kPanel / kLanes, kStripPanels = kStrip / kPanel;
 
-// Where a panel's scales and steps lie. Like its codes, they have a line of 16 for each place in a row.
-inline const void* scales_of_panel(const Matrix& matrix, int64_t panel) {
-  const Scheme& scheme = scheme_of(matrix.format);
-  const int64_t line = kPanel * (scheme.scaling == Scaling::kPowers ? 1 : sizeof(Half));
-  return static_cast<const char*>(matrix.scales) + panel * scheme.scales(matrix.columns) * line;
-}
-
-inline const int8_t* steps_of_panel(const Matrix& matrix, int64_t panel) {
-  return matrix.steps ? matrix.steps + panel * scheme_of(matrix.format).steps(matrix.columns) * kPanel : nullptr;
-}
-
-// Reads one panel where it lies.
+// Reads one panel where it lies. Like its codes, its scales and steps have a line of 16 for each place in a row.
 template <Format F>
 class PanelDecoder {
   static constexpr Scheme kScheme = scheme_of(F);
+  using Scale = std::conditional_t<kScheme.scaling == Scaling::kPowers, int8_t, Half>;
 
  public:
   PanelDecoder() = default;
   PanelDecoder(const Matrix& matrix, int64_t panel)
-      : planes_(quantized_planes(matrix)),
-        codes_(planes_.panel(panel)),
-        scales_(scales_of_panel(matrix, panel)),
-        steps_(steps_of_panel(matrix, panel)),
-        block_shift_(std::countr_zero(unsigned(scheme_of(matrix.format).block / kScheme.group))) {}
+      : planes_(quantized_planes(matrix, kScheme)), codes_(planes_.panel(panel)) {
+    Scheme scheme = kScheme;
+    if constexpr (kScheme.has_steps()) {
+      scheme.block = scheme_of(matrix.format).block;
+      steps_ = matrix.steps + panel * scheme.steps(matrix.columns) * kPanel;
+      block_shift_ = std::countr_zero(unsigned(scheme.block / scheme.group));
+    }
+    scales_ = static_cast<const Scale*>(matrix.scales) + panel * scheme.scales(matrix.columns) * kPanel;
+  }
+
+  // The `rows` of `matrix` that begin with this panel.
+  Matrix as_start_of(Matrix matrix, int64_t rows) const {
+    matrix.data = codes_, matrix.scales = scales_, matrix.steps = steps_, matrix.rows = rows;
+    return matrix;
+  }
 
   LOCKSTEP_INLINE Words levels(uint64_t group, int word, int vector) const {
     constexpr int kBits = kScheme.bits;
@@ -64,8 +64,8 @@ class PanelDecoder {
   LOCKSTEP_INLINE void prefetch_group(uint64_t group, int64_t ahead) const {
     LOCKSTEP_UNROLL
     for (int word = 0; word < kWords; ++word) prefetch(line(group, word), ahead);
-    prefetch(scales_at(group, 0), ahead);
-    if constexpr (kScheme.has_steps()) prefetch(steps_ + group * kScheme.pair() * kPanel, ahead);
+    prefetch(scales_at(group, 0), 2 * kStreamAhead);
+    if constexpr (kScheme.has_steps()) prefetch(steps_ + group * kScheme.pair() * kPanel, 2 * kStreamAhead);
   }
 
  private:
@@ -84,10 +84,8 @@ class PanelDecoder {
     return codes_ + planes_.offset(place / kPlanes, place % kPlanes);
   }
 
-  LOCKSTEP_INLINE auto scales_at(uint64_t group, int which) const {
-    if constexpr (kScheme.scaling == Scaling::kPowers) return static_cast<const int8_t*>(scales_) + group * kPanel;
-    else return static_cast<const Half*>(scales_) +
-                ((kScheme.has_steps() ? group >> block_shift_ : group) * kScheme.pair() + which) * kPanel;
+  LOCKSTEP_INLINE const Scale* scales_at(uint64_t group, int which) const {
+    return scales_ + ((kScheme.has_steps() ? group >> block_shift_ : group) * kScheme.pair() + which) * kPanel;
   }
 
   LOCKSTEP_INLINE Floats factor(uint64_t group, int which, int vector) const {
@@ -101,9 +99,9 @@ class PanelDecoder {
 
   Planes<uint32_t, kPanel> planes_;
   const uint32_t* codes_;
-  const void* scales_;
-  const int8_t* steps_;
-  int block_shift_;
+  const Scale* scales_;
+  const int8_t* steps_ = nullptr;
+  int block_shift_ = 0;
 };
 
 // One group of a panel, decoded.

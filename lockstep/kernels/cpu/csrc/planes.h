@@ -46,8 +46,8 @@ Planes<Number, kStrip> dense_planes(const Matrix& matrix) {
 }
 
 // A row's words are padded to fill every plane.
-inline Planes<uint32_t, kPanel> quantized_planes(const Matrix& matrix) {
-  return {matrix, divide_up(scheme_of(matrix.format).words(matrix.columns), kPlanes) * kPlanes};
+LOCKSTEP_INLINE Planes<uint32_t, kPanel> quantized_planes(const Matrix& matrix, const Scheme& scheme) {
+  return {matrix, divide_up(scheme.words(matrix.columns), kPlanes) * kPlanes};
 }
 
 }  // namespace lockstep

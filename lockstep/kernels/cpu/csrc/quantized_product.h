@@ -91,16 +91,11 @@ struct QuantizedProduct {
   const Matrix& matrix;
   const Input* x;
   int64_t rows, groups = inputs_in(matrix.columns);
-  Planes<uint32_t, kPanel> planes = quantized_planes(matrix);
+  Planes<uint32_t, kPanel> planes = quantized_planes(matrix, kScheme);
 
   // The rows from `first` on, which is the start of a panel.
   static Matrix part_of(const Matrix& stack, int64_t first, int64_t rows) {
-    Matrix part = stack;
-    part.data = quantized_planes(stack).panel(first / kPanel);
-    part.scales = scales_of_panel(stack, first / kPanel);
-    part.steps = steps_of_panel(stack, first / kPanel);
-    part.rows = rows;
-    return part;
+    return PanelDecoder<F>(stack, first / kPanel).as_start_of(stack, rows);
   }
 
   int64_t plane_bytes() const { return planes.plane_bytes(); }
