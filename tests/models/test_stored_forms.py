@@ -86,7 +86,9 @@ def test_a_missing_expert_is_named(tiny, tmp_path, expert):
         load_model(rewritten(tiny("qwen3_moe"), tmp_path / "model", tensors))
 
 
-@pytest.mark.parametrize(("weights", "others"), [("exact", {"bf16"}), ("int8", {"int8", "int8_32"}), ("fp16", {"fp16"})])
+@pytest.mark.parametrize(
+    ("weights", "others"), [("exact", {"bf16"}), ("int8", {"int8", "int8_32"}), ("fp16", {"fp16"})]
+)
 def test_a_float32_router_stays_so_and_widens_nothing_else(tiny, tmp_path, weights, others):
     checkpoint = tiny("qwen3_5_moe", dtype=torch.bfloat16)
     wide = ("mlp.gate.weight", "A_log", "linear_attn.norm.weight")

@@ -60,12 +60,11 @@ class PanelDecoder {
   LOCKSTEP_INLINE Floats scale(uint64_t group, int vector) const { return factor(group, 0, vector); }
   LOCKSTEP_INLINE Floats floor(uint64_t group, int vector) const { return factor(group, 1, vector); }
 
-  // Fetches the codes that lie `ahead` bytes after this group's in each plane, and scales a little further on.
-  LOCKSTEP_INLINE void prefetch_group(uint64_t group, int64_t ahead) const {
-    LOCKSTEP_UNROLL
-    for (int word = 0; word < kWords; ++word) prefetch(line(group, word), ahead);
-    prefetch(scales_at(group, 0), 2 * kStreamAhead);
-    if constexpr (kScheme.has_steps()) prefetch(steps_ + group * kScheme.pair() * kPanel, 2 * kStreamAhead);
+  // Given each word of a group in turn, it fetches the codes that lie `ahead` bytes further in each plane.
+  LOCKSTEP_INLINE void prefetch_word(uint64_t group, int word, int64_t ahead) const {
+    if (word * kWords % (kScheme.group / 4) < kWords) prefetch(line(group, word * kWords / (kScheme.group / 4)), ahead);
+    if (word == 0) prefetch(scales_at(group, 0), 2 * kStreamAhead);
+    if (word == 1 && kScheme.has_steps()) prefetch(steps_ + group * kScheme.pair() * kPanel, 2 * kStreamAhead);
   }
 
  private:
@@ -129,7 +128,10 @@ LOCKSTEP_INLINE void decode_group(const PanelDecoder<F>& panel, int64_t group, D
   for (int vector = 0; vector < kPanelVectors; ++vector) {
     Words levels[GroupOf<F>::kSize / 4];  // Storing them last lets the compiler read each stored word only once.
     LOCKSTEP_UNROLL
-    for (int word = 0; word < GroupOf<F>::kSize / 4; ++word) levels[word] = panel.levels(group, word, vector);
+    for (int word = 0; word < GroupOf<F>::kSize / 4; ++word) {
+      if (vector == 0) panel.prefetch_word(group, word, kStreamAhead);
+      levels[word] = panel.levels(group, word, vector);
+    }
     LOCKSTEP_UNROLL
     for (int word = 0; word < GroupOf<F>::kSize / 4; ++word) decoded.levels[word][vector] = levels[word];
     decoded.factors[0][vector] = panel.scale(group, vector);

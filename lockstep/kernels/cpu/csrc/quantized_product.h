@@ -17,9 +17,9 @@ constexpr int kQuantizedRows = 4;  // So many rows are in a whole tile.
 constexpr int panels_in_tile(int rows) { return rows > 1 && kPanelVectors == 1 ? kStripPanels : 1; }
 
 // Adds one group to the sums of `Rows` rows, whose groups lie `stride` apart.
-template <class Group, class Decoder, int Rows, int Vectors>
+template <class Group, class Decoder, int Rows, int Vectors, class Before>
 LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* inputs, int64_t stride,
-                               const Decoder* panels, int64_t group) {
+                               const Decoder* panels, int64_t group, Before before) {
   Ints totals[Rows][Vectors];
   LOCKSTEP_UNROLL
   for (int part = 0; part < Group::kParts; ++part) {
@@ -29,6 +29,7 @@ LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* input
       dots[i / Vectors][i % Vectors] = inputs[i / Vectors * stride].begin_part(part);
     LOCKSTEP_UNROLL
     for (int word = part * Group::kPartWords; word < (part + 1) * Group::kPartWords; ++word) {
+      before(group, word);
       Words levels[Vectors];
       LOCKSTEP_UNROLL
       for (int vector = 0; vector < Vectors; ++vector)
@@ -59,14 +60,11 @@ LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* input
   }
 }
 
-// Multiplies `Rows` rows with the panels of a tile, and calls `before(group)` on the way.
+// Multiplies `Rows` rows with the panels of a tile, and calls `before(group, word)` on the way.
 template <int Rows, class Group, class Decoder, class Before>
 LOCKSTEP_INLINE void multiply_tile(const Group* x, int64_t groups, const Decoder* panels, float* out, Before before) {
   Floats sums[Rows][panels_in_tile(Rows) * kPanelVectors] = {};
-  for (int64_t group = 0; group < groups; ++group) {
-    before(group);
-    add_group(sums, x + group, groups, panels, group);
-  }
+  for (int64_t group = 0; group < groups; ++group) add_group(sums, x + group, groups, panels, group, before);
   store_tile(sums, out, kSumsStride);
 }
 
@@ -76,9 +74,8 @@ template <class Group>
                                         const char* next, int64_t plane_bytes) {
   DecodedPanel<Group> panels[panels_in_tile(kQuantizedRows)];
   for (size_t i = 0; i < std::size(panels); ++i) panels[i] = {decoded + i * groups};
-  multiply_tile<kQuantizedRows>(x, groups, panels, out, [&](int64_t group) {
-    LOCKSTEP_UNROLL
-    for (int plane = 0; plane < kPlanes; ++plane) prefetch(next, plane * plane_bytes + group * 64);
+  multiply_tile<kQuantizedRows>(x, groups, panels, out, [&](int64_t group, int word) LOCKSTEP_ALWAYS {
+    if (word < kPlanes) prefetch(next, word * plane_bytes + group * 64);
   });
 }
 
@@ -124,9 +121,9 @@ struct QuantizedProduct {
       LOCKSTEP_UNROLL
       for (int i = 0; i < kPanels; ++i) panels[i] = decoder(strip * kStripPanels + first + i);
       float* out = sums + row * kSumsStride + first * kPanel;
-      multiply_tile<Rows>(x + row * groups, groups, panels, out, [&](int64_t group) LOCKSTEP_ALWAYS {
+      multiply_tile<Rows>(x + row * groups, groups, panels, out, [&](int64_t group, int word) LOCKSTEP_ALWAYS {
         LOCKSTEP_UNROLL
-        for (const PanelDecoder<F>& panel : panels) panel.prefetch_group(group, ahead);
+        for (const PanelDecoder<F>& panel : panels) panel.prefetch_word(group, word, ahead);
       });
     }
   }
@@ -138,10 +135,7 @@ struct QuantizedProduct {
     constexpr int kPanels = panels_in_tile(kQuantizedRows);
     for (int i = 0; i < std::max(panels, kPanels); ++i) {
       const PanelDecoder<F> panel = decoder(strip * kStripPanels + i);
-      for (int64_t group = 0; group < groups; ++group) {
-        panel.prefetch_group(group, kStreamAhead);
-        decode_group(panel, group, decoded[i * groups + group]);
-      }
+      for (int64_t group = 0; group < groups; ++group) decode_group(panel, group, decoded[i * groups + group]);
     }
     // Meanwhile the tiles fetch the next strip, piece by piece.
     const char* next = reinterpret_cast<const char*>(planes.panel((strip + 1) * kStripPanels));
