@@ -1,5 +1,6 @@
 """The pictures in docs/performance.md."""
 
+from math import isclose
 from pathlib import Path
 from statistics import median
 
@@ -39,9 +40,13 @@ def plot_frontier(figures: list[Figure], path: Path) -> None:
         )
         points = {name: (max(error, _LEAST_KL), speeds[name]) for name, error in errors.items()}
         axes.scatter(*zip(*points.values(), strict=True), label=engine)
-        for name, point in points.items():
-            axes.annotate(name, point, xytext=(5, -3), textcoords="offset points", fontsize=8)
-    axes.set(xscale="log", ylim=(0, None), ylabel="Decoding, tokens a second")
+        labels: dict[tuple[float, float], list[str]] = {}  # Points that lie close together share a label.
+        for name, point in sorted(points.items(), key=lambda item: -item[1][1]):
+            near = (each for each in labels if isclose(each[0], point[0], rel_tol=0.3) and each[1] < 1.1 * point[1])
+            labels.setdefault(next(near, point), []).append(name)
+        for point, names in labels.items():
+            axes.annotate("\n".join(names), point, xytext=(0, 6), textcoords="offset points", ha="center", fontsize=8)
+    axes.set(xscale="log", ylim=(0, 1.05 * axes.get_ylim()[1]), ylabel="Decoding, tokens a second")
     axes.set_xlabel(f"Mean KL divergence from float32, in nats. Anything less is drawn at {_LEAST_KL:g}.")
     axes.margins(x=0.12)
     axes.grid(alpha=0.3)
