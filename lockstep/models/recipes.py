@@ -6,7 +6,7 @@ Only the model's shape counts, so updated weights take the formats that a fresh 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from lockstep.models.config import StoredTensor
+from lockstep.models.config import DecoderConfig, StoredTensor
 
 # For each choice of `weights`, the next finer format and the share of the blocks' weights that may take it.
 # They then stay under 8.38, 6.5 and 4.5 bits.
@@ -14,11 +14,13 @@ _FINER = {"int8": ("int8_32", 0.5), "int6": ("int8", 0.12), "int4": ("int6", 0.1
 QUANTIZED_WEIGHTS = tuple(_FINER)
 
 
-def recipe(weights: str, sizes: Mapping[StoredTensor, int]) -> dict[StoredTensor, str]:
-    """`sizes` counts the weights of each matrix. The embedding and the output layer always get the finer format."""
+def recipe(weights: str, config: DecoderConfig, sizes: Mapping[StoredTensor, int]) -> dict[StoredTensor, str]:
+    """`sizes` counts the weights of each matrix. The embedding and the output layer always get a finer format."""
     in_blocks = [stored for stored in sizes if stored.parts[0].startswith("blocks.")]
     finer, share = _FINER[weights]
-    formats = dict.fromkeys(sizes, finer) | dict.fromkeys(in_blocks, weights)
+    # GPT-2's layer norm gives the output layer huge inputs. Six bits there would cost more than all the blocks do.
+    tables = "int8" if finer == "int6" and config.norm == "layer" else finer
+    formats = dict.fromkeys(sizes, tables) | dict.fromkeys(in_blocks, weights)
     room = share * sum(sizes[stored] for stored in in_blocks)
     # Values with a format of their own take a product of their own. In int8, the bytes that this saves are too few.
     for together in _most_sensitive_first(in_blocks, ("query", "key") if weights == "int8" else ()):

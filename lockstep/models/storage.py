@@ -43,7 +43,8 @@ def choose_storage(
             raise ValueError(f"{checkpoint.name} holds {saved.weights} weights, which cannot be loaded as {weights}")
         weights, formats = saved.weights, formats | saved.formats
     elif weights in QUANTIZED_WEIGHTS:
-        formats |= recipe(weights, {stored: size for stored, size in others.items() if not _is_position_table(stored)})
+        rounded = {stored: size for stored, size in others.items() if not _is_position_table(stored)}
+        formats |= recipe(weights, architecture.config, rounded)
     elif weights != "exact":
         formats = dict.fromkeys(matrices, weights)
     else:

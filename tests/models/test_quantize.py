@@ -112,7 +112,11 @@ def test_every_linear_layer_but_a_router_is_quantised(tiny, family):
     formats = {name: module.format for name, module in model.named_modules() if isinstance(module, Matrix)}
     in_blocks = [format for name, format in formats.items() if "blocks" in name and "router" not in name]
     assert set(in_blocks) <= {"int4", "int6"} and in_blocks.count("int4") >= 3 * len(model._decoder.blocks)
-    assert model.tok_embeddings.matrix.format == model._decoder.head.matrix.format == "int6"
+    assert (
+        model.tok_embeddings.matrix.format
+        == model._decoder.head.matrix.format
+        == ("int8" if family == "gpt2" else "int6")
+    )
 
 
 @pytest.mark.parametrize(("weights", "most_bits"), [("int8", 8.38), ("int6", 6.5), ("int4", 4.5)])

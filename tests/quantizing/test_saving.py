@@ -93,7 +93,7 @@ def test_damaged_formats_are_refused(saved, formats):
 
 def test_a_folder_keeps_its_formats_whatever_a_later_release_would_choose(tiny, saved, monkeypatch):
     expected = load_model(saved).state_dict()
-    monkeypatch.setattr("lockstep.models.storage.recipe", lambda weights, sizes: dict.fromkeys(sizes, weights))
+    monkeypatch.setattr("lockstep.models.storage.recipe", lambda weights, _, sizes: dict.fromkeys(sizes, weights))
     torch.testing.assert_close(load_model(saved).state_dict(), expected, atol=0, rtol=0)
 
 
