@@ -1,5 +1,7 @@
 """Measures how far a quantised model is from the exact one."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -12,15 +14,14 @@ _ROWS_AT_ONCE = 64
 @torch.inference_mode(False)
 def mean_divergence(original: Checkpoint, saved: Checkpoint, tokens: Tensor) -> float:
     """The mean over `tokens` of the KL divergence from the exact model's prediction to the other's, in nats."""
-    exact, other = Sweep(original, "exact"), Sweep(saved, "exact")
-    ours, theirs = (
-        sweep.run(tokens, f"Running the {name} model").split(_ROWS_AT_ONCE)
-        for name, sweep in (("exact", exact), ("quantised", other))
-    )
-    sums = []
-    for pair in zip(ours, theirs, strict=True):
-        true, near = (
-            sweep.model.head(x, sweep.model.norm).log_softmax(1) for sweep, x in zip((exact, other), pair, strict=True)
-        )
-        sums.append((true.exp() * (true - near)).sum(dim=1))
+    exact = _logprobs(original, tokens, "Running the exact model")
+    rounded = _logprobs(saved, tokens, "Running the quantised model")
+    sums = [(true.exp() * (true - near)).sum(dim=1) for true, near in zip(exact, rounded, strict=True)]
     return torch.cat(sums).mean().item()
+
+
+def _logprobs(checkpoint: Checkpoint, tokens: Tensor, description: str) -> Iterator[Tensor]:
+    """The model's log-probabilities, for a few tokens at a time."""
+    sweep = Sweep(checkpoint, "exact")
+    for x in sweep.run(tokens, description).split(_ROWS_AT_ONCE):
+        yield sweep.model.head(x, sweep.model.norm).log_softmax(1)

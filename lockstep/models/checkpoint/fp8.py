@@ -8,13 +8,13 @@ As in transformers, a value is multiplied by its scale in float32, and the produ
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lockstep.models.checkpoint.source import Entry
+from lockstep.models.checkpoint.source import Entry, Read
 from lockstep.models.families.quantization import Tile, read_quantization
 from lockstep.support.errors import CheckpointError
 from lockstep.support.sizes import divide_up
@@ -25,8 +25,6 @@ _WIDE = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale")
 # Lockstep rounds neither activations nor cached keys to FP8, and symmetric formats have zero points of 0.
 _NEEDLESS = re.compile(r".*[._]((activation|input|output|q|k|v|kv|prob)_scale(_ub)?|zero_point)")
-
-Reader = Callable[[str, tuple[slice, ...]], Tensor]
 
 
 class _Scales(NamedTuple):
@@ -49,7 +47,7 @@ class Fp8Weights:
             dtype = _model_dtype(config, self.entries)
             self.entries |= {name: Entry(stored[name].shape, dtype) for name in matrices}
 
-    def read(self, read_stored: Reader, name: str, index: tuple[slice, ...]) -> Tensor:
+    def read(self, read_stored: Read, name: str, index: tuple[slice, ...]) -> Tensor:
         """`tensor[index]`, of which only that part is read. A tensor that is not FP8 comes as it is stored."""
         values = read_stored(name, index)
         if name not in self._scales:

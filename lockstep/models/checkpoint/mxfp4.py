@@ -5,18 +5,16 @@ A stack `name` is stored as `name_blocks`, uint8 `[experts, outputs, groups, 16]
 is multiplied by `2 ** (scale - 127)`. As in transformers, the widened stack is `[experts, inputs, outputs]`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels.formats.codes import pack_codes
 from lockstep.kernels.formats.quantized import Quantized
-from lockstep.models.checkpoint.source import Entry
+from lockstep.models.checkpoint.source import Entry, Read
 from lockstep.support.errors import CheckpointError
 from lockstep.support.sizes import divide_up
-
-Read = Callable[[str, tuple[slice, ...]], Tensor]
 
 _BLOCKS, _SCALES, _GROUP = "_blocks", "_scales", 32
 _LEVELS = [sign * level for sign in (1.0, -1.0) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from lockstep.kernels.formats.quantized import Quantized
 from lockstep.support.errors import CheckpointError
 from lockstep.text.tokenizer import Tokenizer
+
+Read = Callable[[str, tuple[slice, ...]], Tensor]  # This is the type of `Tensors.read`.
 
 
 class Entry(NamedTuple):
