@@ -83,6 +83,11 @@ def good_call(case):
             "logits": random(3, 9), "settings": torch.rand(3, 3), "counters": ids.repeat(3, 1), "q": torch.rand(3, 9),
             "first_token": 0,
         },
+        "resample": {
+            "logits": random(4, 33), "summary": random(4, 5), "rows": ids, "settings": torch.rand(3, 3),
+            "counters": ids.repeat(3, 1), "allowed": torch.full((3, 2), -3, dtype=torch.int32),
+            "starts": torch.tensor([0, 2, 2, 3]), "ids": torch.tensor([5, 32, 5]), "changes": random(3, 3),
+        },
         "attention": {
             "qkv": random(3, 64), "keys": random(2, 2, 6, 16, 16), "values": random(2, 2, 6, 16, 16), "layer": 1,
             "tables": torch.arange(6, dtype=torch.int32).view(3, 2),
@@ -101,10 +106,10 @@ def good_call(case):
 
 CASES = [f"{op}{format}" for op in ("linear", "embed") for format in ("", " int8", " q5_k", " packed")]
 CASES += ["pack", "norm", "select", "rotation", "sample", "attention", "convolution", "divergences", "quantize"]
-CASES += ["linear mxfp4", "columns", "join", "query_scales", "experts", "delta_rule"]
+CASES += ["linear mxfp4", "columns", "join", "query_scales", "experts", "delta_rule", "resample"]
 LONE = ("divergences", "columns", "query_scales")  # These have one tensor, which has no other to disagree with.
 ANY_WIDTH = ("select", "rotation", "quantize", "join")  # These take some tensor in any size.
-IN_PLACE = {"data", "up", "down", "scales", "extras", "codebooks", "keys", "values", "tables", "state"}
+IN_PLACE = {"data", "up", "down", "scales", "extras", "codebooks", "keys", "values", "tables", "state", "allowed"}
 
 
 def tensors_in(arguments):
@@ -193,6 +198,9 @@ OUT_OF_RANGE = {
     "divergences": [{"logprobs": torch.ones(0, 9)}],
     "select": [{"rows": torch.tensor([row])} for row in (-1, 3, HUGE)],
     "sample": [{"first_token": -1}, {"first_token": 2**32}, {"logits": torch.ones(3, 0), "q": None}],
+    "resample": [{"rows": torch.tensor([0, 1, row])} for row in (-1, 4, HUGE)]
+    + [{"ids": torch.tensor([5, 32, id])} for id in (-1, 33, HUGE)]
+    + [{"starts": torch.tensor(starts)} for starts in ([-1, 2, 2, 3], [0, 9, 2, 3], [0, 2, 2, 4])],
     "attention": [last_place(3, 0, 1), last_place(HUGE, 0, 1), last_place(0, -1, 1), last_place(0, 32, 1)]
     + [last_place(0, 0, -1), last_place(0, 0, 33) | {"mask": None}, {"rotation": torch.ones(3, 10)}]
     + [{"layer": -1}, {"layer": 2}, {"window": -1}, {"writes": False}, {"size": 0}, {"size": 17}, {"size": HUGE}]

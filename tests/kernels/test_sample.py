@@ -236,8 +236,8 @@ def test_each_row_follows_its_own_settings_with_the_same_bits_as_alone(dtype, th
     assert_close(together.logprobs, expected.logprobs)
 
 
-@pytest.mark.parametrize("vocab", [8193, 40_001])
-def test_a_long_row_shared_by_threads_has_the_bits_that_it_has_in_a_batch(vocab, threads):
+@pytest.mark.parametrize(("vocab", "team", "rows"), [(8193, 3, 1), (40_001, 3, 1), (49_152, 32, 2)])
+def test_a_long_row_shared_by_threads_has_the_bits_that_it_has_in_a_batch(vocab, team, rows, threads):
     torch.manual_seed(0)
     logits, settings = torch.randn(16, vocab) * 3, torch.rand(16, 3) * torch.tensor([2, 1.5, 0.1])
     logits[::2, 1000:-1] = -torch.inf
@@ -247,8 +247,9 @@ def test_a_long_row_shared_by_threads_has_the_bits_that_it_has_in_a_batch(vocab,
     counters = torch.randint(0, 60, (16, 3))
     counters[:, 0] = torch.tensor([0, 1, 50, 700]).repeat(4)
     together = sample(logits, settings, counters, backend="cpu")
-    with threads(3):
-        alone = [sample(logits[[row]], settings[[row]], counters[[row]], backend="cpu") for row in range(16)]
+    with threads(team):
+        parts = zip(logits.split(rows), settings.split(rows), counters.split(rows), strict=True)
+        alone = [sample(*part, backend="cpu") for part in parts]
     assert_close(tuple(together), tuple(map(torch.cat, zip(*alone, strict=True))), atol=0, rtol=0, equal_nan=True)
     expected = sample(logits, settings, counters, backend="reference")
     assert torch.equal(together.tokens, expected.tokens)

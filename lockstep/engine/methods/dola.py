@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.engine.methods.generation import Generation
 from lockstep.engine.runner.rows import Rows
 from lockstep.engine.scheduling.jobs import Steps
-from lockstep.engine.tokens import processors
+from lockstep.engine.tokens.processors import call_users
 from lockstep.engine.tokens.sampler import TokenSampler
 from lockstep.kernels.ops.divergence import divergences
 from lockstep.kernels.ops.sample import log_softmax
@@ -61,9 +61,10 @@ def decode_with_dola(generation: Generation, layers: list[int]) -> Steps[None]:
 
 def _contrast(sampler: TokenSampler, premature: Tensor, tokens: list[int], logits: Tensor) -> Tensor:
     # Masks come before the cut, or they could remove every token that it leaves.
-    final = processors.apply(sampler.masks, tokens, log_softmax(logits, sampler.runtime.backend))
+    edits, final = sampler.edits_after(tokens), log_softmax(logits, sampler.runtime.backend)
+    final = edits.mask(final) if edits else final
     scores = (final - premature).masked_fill(final < final.max() + _LOG_PLAUSIBLE, -torch.inf)
-    return processors.apply(sampler.adjustments, tokens, scores)
+    return call_users(sampler.params, tokens, edits.change(scores) if edits else scores)
 
 
 def contrasted_logits(model: Decoder, states: Tensor, layers: list[int]) -> Tensor:

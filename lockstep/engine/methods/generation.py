@@ -17,15 +17,14 @@ from lockstep.engine.runner.passes import Buffers, Pass
 from lockstep.engine.runner.rows import Rows
 from lockstep.engine.runtime import Runtime
 from lockstep.engine.scheduling.jobs import Feed, Job, Steps
-from lockstep.engine.tokens import processors
-from lockstep.engine.tokens.processors import Processor
+from lockstep.engine.tokens.processors import Editor, Mask, Processor, as_ids
 from lockstep.engine.tokens.sampler import Token, TokenSampler, sampling_for
 from lockstep.engine.tokens.stopping import VisibleText
 from lockstep.engine.tokens.transcript import Transcript
 from lockstep.kernels.ops.convolution import NONE
 
 Method = Callable[["Generation"], Steps[None]]
-Grammar = Callable[[], Processor]  # It makes the mask for one sequence.
+Grammar = Callable[[], Mask]  # It makes the mask for one sequence.
 _Result = TypeVar("_Result")
 
 
@@ -58,15 +57,14 @@ class Decoding(Job[_Result]):
         return Transcript(self.runtime, self.params, self.new_text(), self.started, outlet)
 
     def new_sampler(self, seed: int) -> TokenSampler:
-        masks = processors.masks(self.params, len(self.prompt), self.request.stop_ids)
-        masks += [self._grammar()] if self._grammar else []
-        sampling = sampling_for(self.params, seed, self.runtime.vocab_size)
-        return TokenSampler(self.params, sampling, masks, len(self.prompt), self.runtime)
+        vocab_size, mask = self.runtime.vocab_size, self._grammar() if self._grammar else None
+        editor = Editor(self.params, len(self.prompt), self.request.stop_ids, mask, vocab_size)
+        return TokenSampler(self.params, sampling_for(self.params, seed, vocab_size), editor, self.runtime)
 
     def halts(self, tokens: list[int], last: Token) -> bool:
         """Whether `tokens`, which end with `last`, meet one of the user's stopping criteria."""
         assert last.scores is not None
-        arguments = processors.as_ids(tokens, last.scores)[None], last.scores[None]
+        arguments = as_ids(tokens, last.scores)[None], last.scores[None]
         # All are asked at every step, since they may keep state.
         verdicts = [bool(torch.as_tensor(met(*arguments)).any()) for met in self.params.stopping_criteria]
         return any(verdicts) and len(tokens) - len(self.prompt) >= self.params.min_tokens
@@ -110,7 +108,9 @@ class Generation(Decoding[Completion]):
         """A feed of all the tokens so far, with outputs for the last `rows` of its sequence."""
         self.sequence.append(self.tokens[len(self.sequence) :])
         inspects = self.params.return_hidden_states or self.params.return_attentions
-        return Feed(self.sequence, rows, rows * inspects, self.sampler.sampling, len(self.tokens) == len(self.prompt))
+        redraw = self.sampler.redraw_after(self.tokens)
+        sampling = self.sampler.summing if redraw and rows == 1 else self.sampler.sampling
+        return Feed(self.sequence, rows, rows * inspects, sampling, len(self.tokens) == len(self.prompt), redraw=redraw)
 
     def sample(self, rows: Rows, row: int = 0, process: Processor | None = None) -> None:
         """Sample a token from one of `rows` and append it. If it is the last, this sets `finish_reason`."""

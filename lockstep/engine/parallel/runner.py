@@ -24,6 +24,9 @@ class SplitLogits(Logits):
             self._gathered[key] = self._ranks.concatenate(self.values[rows], dim=1)
         return self._gathered[key]
 
+    def _whole(self, rows: list[int]) -> tuple[Tensor, Tensor, list[int]]:
+        return self._ranks.concatenate(self.values[rows], dim=1), self.summary[rows], list(range(len(rows)))
+
     def score(self, rows: slice, tokens: Tensor, temperature: float) -> tuple[Tensor, bool]:
         self._ranks.confer(("score", tokens.tolist(), temperature))
         shifted = self.values[rows] - self.summary[rows, PEAK, None]

@@ -1,13 +1,30 @@
 """What a pass gives back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels.library import Backend
-from lockstep.kernels.ops.sample import PEAK, Sampling, log_probabilities, sample_rows
+from lockstep.kernels.ops.resample import Edits, RowEdits, resample
+from lockstep.kernels.ops.sample import PEAK, Sampling, log_probabilities, sample_rows, settings_and_counters
+
+
+class Redraw(NamedTuple):
+    """Asks that a row's token be drawn again, after edits to its logits."""
+
+    edits: RowEdits
+    sampling: Sampling
+    position: int  # The index that the token will have in its sequence.
+    backend: Backend
+
+
+class Redrawn(NamedTuple):
+    position: int
+    token: int
+    logprobs: list[float]  # See `resample`.
 
 
 class Logits:
@@ -18,6 +35,24 @@ class Logits:
 
     def read(self, rows: slice) -> Tensor:
         return self.values[rows]
+
+    def redraw(self, redraws: Mapping[int, Redraw]) -> list[Redrawn]:
+        """Draw from each of the rows that are the keys of `redraws`, in one call. The logits stay as they are."""
+        logits, summary, rows = self._whole(list(redraws))
+        edits, samplings, positions, (backend, *_) = zip(*redraws.values(), strict=True)
+        tokens, logprobs = resample(
+            logits,
+            summary,
+            logits.new_tensor(rows, dtype=torch.int64),
+            *settings_and_counters(list(zip(samplings, positions, strict=True)), logits),
+            Edits.of(edits, logits.shape[1], logits.device),
+            backend=backend,
+        )
+        return list(map(Redrawn, positions, tokens.tolist(), logprobs.tolist()))
+
+    def _whole(self, rows: list[int]) -> tuple[Tensor, Tensor, list[int]]:
+        """Logits and their summary that have all the columns of `rows`, and the places of those rows in them."""
+        return self.values, self.summary, rows
 
     def score(self, rows: slice, tokens: Tensor, temperature: float) -> tuple[Tensor, bool]:
         """The log-probability of one token for each of `rows`, and whether each token is the likeliest of its row."""
@@ -35,6 +70,7 @@ class Rows:
     source: Logits
     hidden: Tensor | None = None  # The hidden states, `[state rows, layers + 1, dim]`.
     first: int = 0  # The row of `source` at which these start.
+    redrawn: Redrawn | None = None  # The answer to the feed's `redraw`.
 
     @classmethod
     def sampled_from(

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from lockstep.engine.cache.sequence import Owner, Sequence
-from lockstep.engine.runner.rows import Rows
+from lockstep.engine.runner.rows import Redraw, Rows
 from lockstep.kernels.ops.sample import Sampling
 from lockstep.support.errors import EngineClosedError
 
@@ -34,6 +34,7 @@ class Feed:
     sampling: Sampling = Sampling()  # noqa: RUF009
     given: bool = False  # True if the new tokens came from the caller. They then count as prefill in `stats()`.
     continues: bool = False  # True if the next feed will most likely add just the sampled token.
+    redraw: Redraw | None = None  # It is for the first logit row. Those of a whole pass are drawn together.
 
     @property
     def rows(self) -> int:

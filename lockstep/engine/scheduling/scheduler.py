@@ -2,14 +2,14 @@
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.engine.cache.sequence import Owner
 from lockstep.engine.cache.storage import Cache
 from lockstep.engine.runner.passes import Run
-from lockstep.engine.runner.rows import Rows
+from lockstep.engine.runner.rows import Logits, Rows
 from lockstep.engine.scheduling.batching import Batcher
 from lockstep.engine.scheduling.jobs import Feed, Job, Steps
 
@@ -75,16 +75,31 @@ class Scheduler:
         try:
             outputs = batcher.run(work)
         except Exception as error:
-            for job in [self.running[feed.sequence.owner].job for feed in batch]:
-                self.interrupt(job, "error", error)
+            self._fail(batch, error)
             return 0
-        for feed, rows in batcher.finish(batch, outputs):
+        for feed, rows in self._redraw(batcher.finish(batch, outputs), outputs.source):
             running = self.running[feed.sequence.owner]
             running.rows[feed] = rows
             running.waiting -= 1
             if not running.waiting:
                 self._resume(running, list(running.rows.values()))
         return len(work.inputs.ids)
+
+    def _redraw(self, done: list[tuple[Feed, Rows]], logits: Logits) -> list[tuple[Feed, Rows]]:
+        """Answer the feeds that have a `redraw`. The result has those of `done` whose jobs go on."""
+        if asking := [(feed.redraw, rows) for feed, rows in done if feed.redraw]:
+            try:
+                answers = logits.redraw({rows.first: redraw for redraw, rows in asking})
+            except Exception as error:
+                self._fail([feed for feed, _ in done if feed.redraw], error)
+                return [(feed, rows) for feed, rows in done if feed.sequence.owner in self.running]
+            for (_, rows), answer in zip(asking, answers, strict=True):
+                rows.redrawn = answer
+        return done
+
+    def _fail(self, feeds: Iterable[Feed], error: Exception) -> None:
+        for job in [self.running[feed.sequence.owner].job for feed in feeds]:
+            self.interrupt(job, "error", error)
 
     def _resume(self, running: _Running, rows: Any) -> None:
         try:

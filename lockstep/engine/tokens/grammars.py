@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from types import SimpleNamespace
 
-import numpy
-import torch
-from torch import Tensor
-
 from lockstep.engine.api.params import SamplingParams
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.tokens.processors import Follower, Processor
+from lockstep.engine.tokens.processors import Follower, Mask
+from lockstep.kernels.ops.resample import mask_bytes
 from lockstep.text.tokenizer import Tokenizer
 
 try:
@@ -45,7 +42,7 @@ def _adapt_tokenizer(tokenizer: Tokenizer, vocab_size: int, eos: frozenset[int])
     return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(eos))
 
 
-def compile_grammar(runtime: Runtime, params: SamplingParams, prompt_length: int) -> Callable[[], Processor]:
+def compile_grammar(runtime: Runtime, params: SamplingParams, prompt_length: int) -> Callable[[], Mask]:
     """Check the request's grammar. The function returned makes a mask for one sequence."""
     if runtime.grammar_tokenizer is None:
         own = runtime.require_tokenizer("constrained output")
@@ -65,13 +62,13 @@ def compile_grammar(runtime: Runtime, params: SamplingParams, prompt_length: int
         problem = str(error)
     if problem:
         raise ValueError(f"{name} is not valid: {' '.join(problem.split())[:400]}")
-    return lambda: _GrammarMask(matcher.deep_copy(), prompt_length)
+    return lambda: _GrammarMask(matcher.deep_copy(), prompt_length, runtime.vocab_size)
 
 
 class _GrammarMask(Follower):
-    def __init__(self, matcher: LLMatcher, prompt_length: int) -> None:
+    def __init__(self, matcher: LLMatcher, prompt_length: int, vocab_size: int) -> None:
         super().__init__(prompt_length)
-        self._matcher = matcher
+        self._matcher, self._size = matcher, mask_bytes(vocab_size)
 
     def _add(self, tokens: list[int], indices: range) -> None:
         self._matcher.consume_tokens(tokens[indices.start : indices.stop])
@@ -80,10 +77,9 @@ class _GrammarMask(Follower):
         if indices:
             self._matcher.rollback(len(indices))
 
-    def __call__(self, tokens: list[int], scores: Tensor) -> Tensor:
+    def __call__(self, tokens: list[int]) -> bytes:
         self.follow(tokens)
-        bits = numpy.frombuffer(self._matcher.compute_bitmask(), dtype=numpy.uint8)
+        allowed = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise ValueError(f"the output cannot follow its grammar: {self._matcher.get_error().splitlines()[0]}")
-        forbidden = numpy.unpackbits(~bits, count=scores.shape[1], bitorder="little").view(bool)
-        return scores.masked_fill(torch.from_numpy(forbidden).to(scores.device), -torch.inf)
+        return allowed[: self._size]

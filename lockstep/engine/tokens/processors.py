@@ -1,9 +1,9 @@
-"""What acts on the logits before sampling. Each takes the tokens so far and scores `[1, vocab]`, and leaves both be."""
+"""What acts on the logits before sampling: a request's own settings, as data, and then its user's processors."""
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 import numpy
 import torch
@@ -11,36 +11,47 @@ from torch import Tensor
 
 from lockstep.engine.api.params import SamplingParams
 from lockstep.engine.cache.prefixes import common_prefix
+from lockstep.kernels.ops.resample import RowEdits, mask_bytes
 
-Processor = Callable[[list[int], Tensor], Tensor]
-
-
-def adjustments(params: SamplingParams, prompt_length: int) -> list[Processor]:
-    """The processors that change scores, in the order of transformers. A user's own come last."""
-    found: list[Processor] = []
-    if params.logit_bias:
-        found.append(partial(_bias, params.logit_bias))
-    if params.repetition_penalty != 1:
-        found.append(partial(_penalize_repetition, params.repetition_penalty, _Counts(0)))
-    if params.presence_penalty or params.frequency_penalty:
-        counts = _Counts(prompt_length)
-        found.append(partial(_penalize_counts, params.presence_penalty, params.frequency_penalty, counts))
-    return found + [partial(_call_users, processor) for processor in params.logits_processors]
+Processor = Callable[[list[int], Tensor], Tensor]  # It maps the tokens so far and `[1, vocab]` scores to new scores.
+Mask = Callable[[list[int]], bytes]  # It gives the bitmask of the tokens that may follow the tokens so far.
 
 
-def masks(params: SamplingParams, prompt_length: int, stop_ids: frozenset[int]) -> list[Processor]:
-    """The processors that rule tokens out."""
-    found: list[Processor] = []
-    if params.no_repeat_ngram_size:
-        found.append(_RepeatedNgrams(params.no_repeat_ngram_size))
-    if params.min_tokens and stop_ids:
-        found.append(partial(_forbid_until, prompt_length + params.min_tokens, sorted(stop_ids)))
-    return found
+class Editor:
+    """Works out the edits that a request's settings make to one sequence's logits, in the order of transformers."""
+
+    def __init__(
+        self, params: SamplingParams, prompt_length: int, stop_ids: frozenset[int], grammar: Mask | None, vocab: int
+    ) -> None:
+        self._grammar, self._vocab = grammar, vocab
+        self._stop_ids, self._stops_from = stop_ids, prompt_length + params.min_tokens
+        self._ngrams = _RepeatedNgrams(params.no_repeat_ngram_size) if params.no_repeat_ngram_size else None
+        penalizes = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        self._changes = _Changes(params, prompt_length) if penalizes or params.logit_bias else None
+        self.is_idle = not (grammar or self._ngrams or self._changes or (params.min_tokens and stop_ids))
+
+    def edits_after(self, tokens: list[int]) -> RowEdits | None:
+        """The edits for the token after `tokens`, if there are any. They are good until the next call."""
+        allowed: bytes | bytearray | None = self._grammar(tokens) if self._grammar else None
+        forbidden = self._ngrams.completions(tokens) if self._ngrams else []
+        if len(tokens) < self._stops_from:
+            forbidden += self._stop_ids
+        if forbidden:
+            allowed = bytearray(allowed or b"\xff" * mask_bytes(self._vocab))
+            for token in forbidden:
+                allowed[token // 8] &= ~(1 << token % 8)
+        if self._changes:
+            self._changes.follow(tokens)
+            return RowEdits(allowed, self._changes.ids, self._changes.values)
+        return RowEdits(allowed) if allowed or self._ngrams else None
 
 
-def apply(processors: list[Processor], tokens: list[int], scores: Tensor) -> Tensor:
-    for processor in processors:
-        scores = processor(tokens, scores)
+def call_users(params: SamplingParams, tokens: list[int], scores: Tensor) -> Tensor:
+    for processor in params.logits_processors:
+        result = processor(as_ids(tokens, scores)[None], scores.clone())
+        if not isinstance(result, Tensor) or result.shape != scores.shape:
+            raise TypeError(f"a logits processor must return scores of shape {list(scores.shape)}")
+        scores = result.detach().to(scores)
     return scores
 
 
@@ -74,36 +85,43 @@ class Follower(ABC):
         """Undo `_add` for the last tokens."""
 
 
-class _Counts(Follower):
-    """The different tokens from index `start` on, in order of first use, and how often each was used."""
+class _Changes(Follower):
+    """The bias, penalty and offset of each token that has a bias or has been used. A new token rewrites its own."""
 
-    def __init__(self, start: int) -> None:
-        super().__init__(start)
-        self.ids, self.counts = array("q"), array("q")
+    def __init__(self, params: SamplingParams, prompt_length: int) -> None:
+        super().__init__(prompt_length if params.repetition_penalty == 1 else 0)
+        self._params, self._biases, self._prompt_length = params, params.logit_bias or {}, prompt_length
+        self._uses, self._generated = defaultdict[int, int](int), defaultdict[int, int](int)
         self._places: dict[int, int] = {}
+        self.ids, self.values = array("q"), array("f")
+        self._write(self._biases)
 
     def _add(self, tokens: list[int], indices: range) -> None:
-        for token in tokens[indices.start : indices.stop]:
-            if token not in self._places:
-                self._places[token] = len(self.ids)
-                self.ids.append(token)
-                self.counts.append(0)
-            self.counts[self._places[token]] += 1
+        self._count(tokens, indices, 1)
 
     def _remove(self, tokens: list[int], indices: range) -> None:
-        for token in tokens[indices.start : indices.stop]:
-            self.counts[self._places[token]] -= 1
-        while self.counts and not self.counts[-1]:
-            self.counts.pop()
-            del self._places[self.ids.pop()]
+        self._count(tokens, indices, -1)
 
-    def ids_after(self, tokens: list[int], like: Tensor) -> Tensor:
-        self.follow(tokens)
-        return torch.from_numpy(numpy.array(self.ids)).to(like.device)
+    def _count(self, tokens: list[int], indices: range, step: int) -> None:
+        for index in indices:
+            self._uses[tokens[index]] += step
+            if index >= self._prompt_length:
+                self._generated[tokens[index]] += step
+        self._write(set(tokens[indices.start : indices.stop]))
+
+    def _write(self, tokens: Iterable[int]) -> None:
+        params = self._params
+        for token in tokens:
+            if (place := self._places.setdefault(token, len(self.ids))) == len(self.ids):
+                self.ids.append(token)
+            bias, count = self._biases.get(token, -0.0), self._generated.get(token)  # Adding -0.0 changes no bit.
+            penalty = params.repetition_penalty if self._uses.get(token) else 1
+            offset = -params.presence_penalty - params.frequency_penalty * count if count else -0.0
+            self.values[3 * place : 3 * place + 3] = array("f", (bias, penalty, offset))
 
 
 class _RepeatedNgrams(Follower):
-    """Forbids each token that would complete an n-gram which the history already has."""
+    """Finds each token that would complete an n-gram which the history already has."""
 
     _LONGEST_KEY = 8  # Longer n-grams are looked up by their ends, so that the table's size does not depend on n.
 
@@ -112,17 +130,16 @@ class _RepeatedNgrams(Follower):
         self._before = size - 1
         self._indices: dict[tuple[int, ...], dict[int, list[int]]] = {}  # Where each token has followed each key.
 
-    def __call__(self, tokens: list[int], scores: Tensor) -> Tensor:
+    def completions(self, tokens: list[int]) -> list[int]:
         if len(tokens) <= self._before:
-            return scores
+            return []
         self.follow(tokens)
         last = tokens[len(tokens) - self._before :]
-        forbidden = [
+        return [
             token
             for token, indices in self._indices.get(self._key(tokens, len(tokens)), {}).items()
             if any(tokens[index - self._before : index] == last for index in indices)
         ]
-        return scores.index_fill(1, as_ids(forbidden, scores), -torch.inf)
 
     def _key(self, tokens: list[int], index: int) -> tuple[int, ...]:
         return tuple(tokens[index - min(self._before, self._LONGEST_KEY) : index])
@@ -134,29 +151,3 @@ class _RepeatedNgrams(Follower):
     def _remove(self, tokens: list[int], indices: range) -> None:
         for index in indices:
             self._indices[self._key(tokens, index)][tokens[index]].pop()
-
-
-def _bias(biases: Mapping[int, float], tokens: list[int], scores: Tensor) -> Tensor:
-    return scores.index_add(1, as_ids(list(biases), scores), scores.new_tensor([list(biases.values())]))
-
-
-def _penalize_repetition(penalty: float, history: _Counts, tokens: list[int], scores: Tensor) -> Tensor:
-    seen = history.ids_after(tokens, scores)
-    picked = scores[:, seen]
-    return scores.index_copy(1, seen, torch.where(picked < 0, picked * penalty, picked / penalty))
-
-
-def _penalize_counts(presence: float, frequency: float, history: _Counts, tokens: list[int], scores: Tensor) -> Tensor:
-    seen, counts = history.ids_after(tokens, scores), torch.from_numpy(numpy.array(history.counts, numpy.float64))
-    return scores.index_add(1, seen, (-presence - frequency * counts).to(scores)[None])
-
-
-def _forbid_until(length: int, forbidden: list[int], tokens: list[int], scores: Tensor) -> Tensor:
-    return scores if len(tokens) >= length else scores.index_fill(1, as_ids(forbidden, scores), -torch.inf)
-
-
-def _call_users(processor: Callable[[Tensor, Tensor], Tensor], tokens: list[int], scores: Tensor) -> Tensor:
-    result = processor(as_ids(tokens, scores)[None], scores.clone())
-    if not isinstance(result, Tensor) or result.shape != scores.shape:
-        raise TypeError(f"a logits processor must return scores of shape {list(scores.shape)}")
-    return result.detach().to(scores)

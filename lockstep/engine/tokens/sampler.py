@@ -1,7 +1,6 @@
 """From a row of logits to a token, with the log-probabilities and tensors that its request asked for."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,10 +8,10 @@ from torch import Tensor
 
 from lockstep.engine.api.params import SamplingParams
 from lockstep.engine.api.results import TopLogprobs
-from lockstep.engine.runner.rows import Rows
+from lockstep.engine.runner.rows import Redraw, Redrawn, Rows
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.tokens import processors
-from lockstep.engine.tokens.processors import Processor
+from lockstep.engine.tokens.processors import Editor, Processor, call_users
+from lockstep.kernels.ops.resample import Edits
 from lockstep.kernels.ops.sample import CUTOFF, MODES, Sampling, log_probabilities, sample_rows
 
 
@@ -59,68 +58,94 @@ def top_logprobs(logits: Tensor, summary: Tensor, count: int, temperature: float
 
 
 class TokenSampler:
-    """The step has already sampled from the raw logits. This samples again only if something changes them."""
+    """The step samples from the raw logits. If something changes those, the token is drawn again in one of two ways.
 
-    def __init__(
-        self,
-        params: SamplingParams,
-        sampling: Sampling,
-        masks: list[Processor],
-        prompt_length: int,
-        runtime: Runtime,
-    ) -> None:
-        self.params, self.sampling, self.runtime = params, sampling, runtime
-        self.masks, self.adjustments = masks, processors.adjustments(params, prompt_length)
+    A request's own settings are edits, which one op makes for all the rows of a pass. Only where Python needs the
+    edited scores, as for a user's processor, are they made and sampled row by row. Both ways give the same bits.
+    """
+
+    def __init__(self, params: SamplingParams, sampling: Sampling, editor: Editor, runtime: Runtime) -> None:
+        self.params, self.sampling, self.runtime, self._editor = params, sampling, runtime, editor
+        self.takes_step_token = editor.is_idle and not params.logits_processors
         self._mode = MODES.index(params.logprobs_mode)
         self._keeps_scores = params.return_scores or bool(params.stopping_criteria)
-        extras = params.top_logprobs or params.return_logits or params.return_hidden_states or self._keeps_scores
-        self.takes_step_token = not (self.masks or self.adjustments)
-        self._plain = self.takes_step_token and not extras
+        self._has_extras = bool(params.top_logprobs or params.return_logits or params.return_hidden_states)
+        processes = bool(params.logits_processors) or params.dola_layers is not None
+        self._needs_scores = processes or self._keeps_scores or (self._has_extras and MODES[self._mode] == "processed")
+
+        # If its token is to be replaced, the step need only sum the raw logits, with no search for a cutoff and no
+        # noise. Across ranks, though, the filters decide the order of that sum.
+        self.summing = Sampling(sampling.temperature, min_p=1.0) if MODES[self._mode] == "tempered" else Sampling()
+        if runtime.model.shard.ranks > 1:
+            self.summing = sampling
+
+    def redraw_after(self, tokens: list[int]) -> Redraw | None:
+        """How to draw the token after `tokens` again, if edits alone set it apart from the step's."""
+        if self._needs_scores or self._editor.is_idle or (edits := self._editor.edits_after(tokens)) is None:
+            return None
+        return Redraw(edits, self.sampling, len(tokens), self.runtime.backend)
+
+    def edits_after(self, tokens: list[int]) -> Edits | None:
+        edits = self._editor.edits_after(tokens)
+        return Edits.of([edits], self.runtime.vocab_size, self.runtime.model.device) if edits else None
 
     def process(self, tokens: list[int], scores: Tensor) -> Tensor:
-        return processors.apply(self.adjustments, tokens, processors.apply(self.masks, tokens, scores))
+        if edits := self.edits_after(tokens):
+            scores = edits.change(edits.mask(scores))
+        return call_users(self.params, tokens, scores)
 
     def sample(self, tokens: list[int], rows: Rows, row: int, process: Processor | None = None) -> Token:
         """Sample the token after `tokens`. A method can put its own `process` in place of the usual one."""
         token, logprobs = rows.tokens[row], rows.logprobs[row]
         self.runtime.check_finite(logprobs[0])
-        if self._plain and process is None:
-            return Token(token, logprobs[self._mode])
-        logits, summary = rows.logits[row, None], rows.summary[row, None]
-        scores = (process or self.process)(tokens, logits)
-        if scores is not logits:
-            token, summary = self._draw_again(tokens, scores)
-        return self._describe(token, rows, row, lambda: (scores, summary))
+        if process or self._needs_scores:
+            logits, summary = rows.logits[row, None], rows.summary[row, None]
+            scores = (process or self.process)(tokens, logits)
+            if scores is not logits:
+                token, summary = self._draw_from(tokens, scores)
+            return self._describe(token, rows, row, (scores, summary))
+        if redrawn := self._redrawn(tokens, rows, row):
+            _, token, logprobs = redrawn
+            _check_drawn(logprobs[-1])
+        return self._describe(token, rows, row, None) if self._has_extras else Token(token, logprobs[self._mode])
 
     def force(self, tokens: list[int], rows: Rows, row: int, token: int) -> Token:
         """Describe a token that a strategy has picked."""
+        if self.params.logprobs_mode != "processed" and not self._keeps_scores:
+            return self._describe(token, rows, row, None)
+        scores = self.process(tokens, rows.logits[row, None])
+        return self._describe(token, rows, row, (scores, self._draw_from(tokens, scores)[1]))
 
-        def processed() -> tuple[Tensor, Tensor]:
-            scores = self.process(tokens, rows.logits[row, None])
-            return scores, self._draw_again(tokens, scores)[1]
+    def _redrawn(self, tokens: list[int], rows: Rows, row: int) -> Redrawn | None:
+        """A feed's first row is drawn with the whole pass. The edits of a later one depend on the rows before it."""
+        if rows.redrawn and rows.redrawn.position == len(tokens):
+            return rows.redrawn
+        redraw = self.redraw_after(tokens)
+        return rows.source.redraw({rows.first + row: redraw})[0] if redraw else None
 
-        return self._describe(token, rows, row, processed)
-
-    def _draw_again(self, tokens: list[int], scores: Tensor) -> tuple[int, Tensor]:
+    def _draw_from(self, tokens: list[int], scores: Tensor) -> tuple[int, Tensor]:
         draw = sample_rows(scores, [(self.sampling, len(tokens))], self.runtime.backend)
-        if math.isnan(draw.logprobs[0, 0].item()):
-            raise FloatingPointError("the penalties, masks and processors left no token, or made a score NaN")
+        _check_drawn(draw.logprobs[0, 0].item())
         return int(draw.tokens), draw.summary
 
-    def _describe(self, token: int, rows: Rows, row: int, processed: Callable[[], tuple[Tensor, Tensor]]) -> Token:
+    def _describe(self, token: int, rows: Rows, row: int, processed: tuple[Tensor, Tensor] | None) -> Token:
+        """`processed` has the scores that were sampled and their summary, unless the request needs neither."""
         params, temperature, mode = self.params, self.sampling.temperature, self.params.logprobs_mode
-        logits, summary, scores = rows.logits[row, None], rows.summary[row, None], None
-        source = logits
-        if mode == "processed" or self._keeps_scores:
-            scores, processed_summary = processed()
-            if mode == "processed":
-                source, summary = scores, processed_summary
-            scores = (scores / (temperature or 1)).masked_fill(scores < processed_summary[0, CUTOFF], -torch.inf)[0]
+        logits, kept = rows.logits[row, None], None
+        source, summary = processed if processed and mode == "processed" else (logits, rows.summary[row, None])
+        if processed and self._keeps_scores:
+            scores, cutoff = processed[0][0], processed[1][0, CUTOFF]
+            kept = (scores / (temperature or 1)).masked_fill(scores < cutoff, -torch.inf)
         return Token(
             token,
             log_probabilities(source[:, token, None], summary, temperature, mode).item(),
             top_logprobs(source, summary, params.top_logprobs, temperature, mode)[0] if params.top_logprobs else None,
             logits[0].clone() if params.return_logits else None,
-            scores if self._keeps_scores else None,
+            kept,
             rows.hidden[row].clone() if params.return_hidden_states and rows.hidden is not None else None,
         )
+
+
+def _check_drawn(logprob: float) -> None:
+    if math.isnan(logprob):
+        raise FloatingPointError("the penalties, masks and processors left no token, or made a score NaN")

@@ -14,7 +14,7 @@ from lockstep.kernels.cpu.build import FLAGS, SOURCES, build_kernels, compiler_n
 from lockstep.kernels.cpu.isas import ISAS, Isa, isas_of_this_architecture
 from lockstep.kernels.formats import matrix, rounding  # noqa: F401  # These and the ops declare the operators.
 from lockstep.kernels.library import library
-from lockstep.kernels.ops import attention, convolution, divergence, linear, lookup, norm, sample  # noqa: F401
+from lockstep.kernels.ops import attention, convolution, divergence, linear, lookup, norm, resample, sample  # noqa: F401
 from lockstep.support.checks import check_choice
 from lockstep.support.errors import BuildError
 from lockstep.support.store import Artifact, cache_folder, fingerprint

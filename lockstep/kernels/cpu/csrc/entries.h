@@ -35,15 +35,21 @@ struct Entries {
         body(start, std::min(end, start + kRun));
   }
 
-  // Folds `part(begin, end)` of each segment into `total`.
+  // Calls `body(begin, end)` for each segment.
+  template <class Body>
+  void for_each_segment(const Body& body, int64_t size = kSegment) const {
+    const auto segment = [&](int64_t i) { body(i * size, std::min(count, (i + 1) * size)); };
+    if (is_shared) parallel_for(divide_up(count, size), segment);
+    else for (int64_t i = 0; i * size < count; ++i) segment(i);
+  }
+
+  // Folds `part(begin, end)` of each segment into `total`. Only a fold that rounds nothing may choose their `size`.
   template <class Result, class Part, class Combine>
-  Result reduce(Result total, const Part& part, const Combine& combine) const {
+  Result reduce(Result total, const Part& part, const Combine& combine, int64_t size = kSegment) const {
     thread_local Scratch<Result> scratch;
-    const int64_t segments = divide_up(count, kSegment);
+    const int64_t segments = divide_up(count, size);
     Result* results = scratch.reserve(segments);
-    const auto body = [&](int64_t i) { results[i] = part(i * kSegment, std::min(count, (i + 1) * kSegment)); };
-    if (is_shared) parallel_for(segments, body);
-    else for (int64_t i = 0; i < segments; ++i) body(i);
+    for_each_segment([&](int64_t begin, int64_t end) { results[begin / size] = part(begin, end); }, size);
     return std::accumulate(results, results + segments, total, combine);
   }
 

@@ -185,6 +185,24 @@ struct Sample {
   Summary* summaries;
 };
 
+struct Change {
+  float bias, penalty, offset;
+};
+
+struct Resample {
+  const float* logits;
+  const Summary* summaries;  // There is one for each row of `logits`. All that follows is for each of `sources`.
+  const int64_t* sources;
+  int64_t rows, vocab;
+  const Settings* settings;
+  const Counters* counters;
+  const uint32_t* allowed;
+  const int64_t *starts, *ids;
+  const Change* changes;
+  int64_t* tokens;
+  ByMode* logprobs;
+};
+
 struct Quantization {
   const float* values;
   int64_t rows, columns;
@@ -204,6 +222,7 @@ void convolution(const Convolution& op);
 void delta_rule(const DeltaRule& op);
 void quantize(const Quantization& op);
 void sample(const Sample& op);
+void resample(const Resample& op);
 void normalize(const Normalization& op);
 void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out);
 // These two write to the matrix and its codebooks.

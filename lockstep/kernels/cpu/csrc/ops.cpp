@@ -279,6 +279,25 @@ void sample_op(Results& results, const Tensor& logits, const Tensor& settings, c
           tokens, logprobs, summaries});
 }
 
+void resample_op(Results& results, const Tensor& logits, const Tensor& summary, const Tensor& rows,
+                 const Tensor& settings, const Tensor& counters, OptionalTensor allowed, const Tensor& starts,
+                 const Tensor& ids, const Tensor& changes) {
+  const Input<float> scores(logits, "logits", {kAny, kAny}), summaries(summary, "summary", {logits.size(0), 5});
+  const Input<int64_t> sources(rows, "rows", {kAny}), changed(ids, "ids", {kAny});
+  const int64_t count = rows.size(0), vocab = logits.size(1);
+  check_size(vocab, "the vocabulary");
+  const Input<float> all_settings(settings, "settings", {count, 3}), values(changes, "changes", {ids.size(0), 3});
+  const Input<int64_t> all_counters(counters, "counters", {count, 3}), firsts(starts, "starts", {count + 1});
+  const void* words = allowed ? in_place(*allowed, "allowed", Type::kInt32, {count, divide_up(vocab, 32)}) : nullptr;
+  require(firsts[0] == 0 && std::is_sorted(firsts + 0, firsts + count + 1) && firsts[count] <= ids.size(0),
+          "starts must rise from 0 to at most the number of changes, ", ids.size(0));
+  for (int64_t row = 0; row < count; ++row) check_index(sources[row], logits.size(0), "row");
+  for (int64_t i = 0; i < firsts[count]; ++i) check_index(changed[i], vocab, "the token id");
+  resample({scores, summaries.rows<Summary>(), sources, count, vocab, all_settings.rows<Settings>(),
+            all_counters.rows<Counters>(), static_cast<const uint32_t*>(words), firsts, changed, values.rows<Change>(),
+            results.add<int64_t>({count}, Type::kInt64), results.add<ByMode>({count, 3})});
+}
+
 void divergences_op(Results& results, const Tensor& logprobs) {
   const Input<float> rows(logprobs, "logprobs", {kAny, kAny});
   check_size(logprobs.size(0), "the number of rows");
@@ -299,6 +318,7 @@ constexpr Op kOps[] = {
     make_op<join_op>("cpu_join"),
     make_op<query_scales_op>("cpu_query_scales"),
     make_op<sample_op, 3>("cpu_sample"),
+    make_op<resample_op, 2>("cpu_resample"),
     make_op<divergences_op>("cpu_divergences"),
     make_op<quantize_op, 2>("cpu_quantize"),
     make_op<pack_op>("cpu_pack"),

@@ -1,4 +1,4 @@
-// `sample`. It makes a few vector passes over a row and never sorts it.
+// `sample` and `resample`. They make a few vector passes over a row and never sort it.
 
 #include <algorithm>
 #include <bit>
@@ -19,7 +19,7 @@ float float_at(int64_t rank) {
   return rank < 0 ? -std::bit_cast<float>(int32_t(-rank)) : std::bit_cast<float>(int32_t(rank));
 }
 
-thread_local Scratch<float> row_maxima, row_weights, band_logits, band_weights;
+thread_local Scratch<float> edited_logits, row_maxima, row_weights, band_logits, band_weights;
 
 // Copies out the entries from `low` up to but not including `high`. `entries` may be an earlier result.
 Entries narrow(const Entries entries, float low, float high, float* logits, float* weights) {
@@ -116,7 +116,9 @@ int64_t race(const Sample& op, int64_t row, const Entries entries, float cutoff)
     });
     return lead;
   };
-  return entries.reduce(kNobody, part, [](Lead a, Lead b) { return b.ratio > a.ratio ? b : a; }).token;
+  // Noise costs several times what any other pass does, so a large team gains from smaller segments.
+  const int64_t size = entries.is_shared && team_size() * kSegment > entries.count ? kSegment / 8 : kSegment;
+  return entries.reduce(kNobody, part, [](Lead a, Lead b) { return b.ratio > a.ratio ? b : a; }, size).token;
 }
 
 // Writes the runs' maxima. Returns the largest logit, or infinity if there is a NaN.
@@ -147,7 +149,8 @@ int64_t first_at_least(const Entries row, float floor) {
   return first;
 }
 
-void sample_row(const Sample& op, int64_t row, bool is_shared) {
+// Unless it `wants_raw`, the raw mode's results may be nonsense.
+void sample_row(const Sample& op, int64_t row, bool is_shared, bool wants_raw = true) {
   Entries entries{op.logits + row * op.vocab, nullptr, op.vocab, nullptr, is_shared};
   const auto [given_temperature, top_p, min_p] = op.settings[row];
   const int64_t top_k = op.counters[row].top_k;
@@ -162,8 +165,8 @@ void sample_row(const Sample& op, int64_t row, bool is_shared) {
   }
   const bool greedy = !(given_temperature > 0);
   const float temperature = greedy ? 1 : given_temperature;
-  double raw_sum = 0;
-  if (greedy || temperature != 1)
+  double raw_sum = 1;
+  if (greedy || (wants_raw && temperature != 1))
     raw_sum = entries.sum(kLowest, [=](const Entries& own, int64_t i) { return exp(own.logits_at(i) - peak); });
   double tempered_sum = raw_sum, kept_sum = raw_sum;
   float cutoff = kLowest;
@@ -173,7 +176,8 @@ void sample_row(const Sample& op, int64_t row, bool is_shared) {
   } else {
     if (top_k > 0 && top_k < op.vocab) cutoff = top_k_cutoff(entries, top_k, peak);
     float* weights = row_weights.reserve(op.vocab + kLanes);
-    tempered_sum = entries.sum(-kInfinity, [=](const Entries& own, int64_t i) {
+    // A run of nothing but -inf gets no weights. Every later pass skips it too.
+    tempered_sum = entries.sum(kLowest, [=](const Entries& own, int64_t i) {
       const Floats weight = exp((own.logits_at(i) - peak) / temperature);
       store(weights + i, weight);
       return weight;
@@ -193,11 +197,53 @@ void sample_row(const Sample& op, int64_t row, bool is_shared) {
   op.summaries[row] = {log_sums, peak, cutoff};
 }
 
+// A copy of the logits of one of `op`'s rows, with its edits made.
+const float* edit_row(const Resample& op, int64_t row, const Entries raw) {
+  float* edited = edited_logits.reserve(op.vocab + kLanes);
+  const uint32_t* allowed = op.allowed ? op.allowed + row * divide_up(op.vocab, 32) : nullptr;
+  raw.for_each_segment([=](int64_t begin, int64_t end) {
+    const Words lane_bits = (Words{} + 1) << Words(lane_numbers());
+    for (uint64_t i = begin; i < uint64_t(end); i += kLanes) {
+      const uint32_t bits = allowed ? allowed[i / 32] >> i % 32 : ~0u;
+      write(edited + i, (lane_bits & bits) == 0 ? splat(-kInfinity) : raw.logits_at(i));
+    }
+  });
+  for (int64_t i = op.starts[row]; i < op.starts[row + 1]; ++i) {
+    const auto [bias, penalty, offset] = op.changes[i];
+    const float biased = edited[op.ids[i]] + bias;
+    edited[op.ids[i]] = (biased < 0 ? biased * penalty : biased / penalty) + offset;
+  }
+  return edited;
+}
+
+void resample_row(const Resample& op, int64_t row, bool is_shared) {
+  const Entries raw{op.logits + op.sources[row] * op.vocab, nullptr, op.vocab, nullptr, is_shared};
+  Summary unused;
+  sample_row({edit_row(op, row, raw), 1, op.vocab, op.settings + row, op.counters + row, nullptr, 0, op.tokens + row,
+              op.logprobs + row, &unused},
+             0, is_shared, /*wants_raw=*/false);
+  const Summary& summary = op.summaries[op.sources[row]];
+  const float shifted = raw.logits[op.tokens[row]] - summary.peak, temperature = op.settings[row].temperature;
+  op.logprobs[row].raw = shifted - summary.log_sums.raw;
+  op.logprobs[row].tempered = shifted / (temperature > 0 ? temperature : 1) - summary.log_sums.tempered;
+}
+
+// Calls `body(row, is_shared)` for each row. Rows that would leave most of the team idle are shared, one at a time.
+template <class Body>
+void deal_rows(int64_t rows, int64_t vocab, const Body& body) {
+  if (rows == 1 || 3 * rows <= std::min<int64_t>(team_size(), divide_up(vocab, kSegment)))
+    for (int64_t row = 0; row < rows; ++row) body(row, true);
+  else parallel_for(rows, [&](int64_t row) { body(row, false); });
+}
+
 }  // namespace
 
 void sample(const Sample& op) {
-  if (op.rows == 1) return sample_row(op, 0, /*is_shared=*/true);
-  parallel_for(op.rows, [&](int64_t row) { sample_row(op, row, /*is_shared=*/false); });
+  deal_rows(op.rows, op.vocab, [&](int64_t row, bool is_shared) { sample_row(op, row, is_shared); });
+}
+
+void resample(const Resample& op) {
+  deal_rows(op.rows, op.vocab, [&](int64_t row, bool is_shared) { resample_row(op, row, is_shared); });
 }
 
 }  // namespace lockstep
