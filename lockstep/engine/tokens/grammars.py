@@ -1,6 +1,7 @@
 """Output that follows a JSON schema or a regex: llguidance says which tokens may come next."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from types import SimpleNamespace
 
 from lockstep.engine.api.params import SamplingParams
@@ -32,12 +33,13 @@ def _adapt_tokenizer(tokenizer: Tokenizer, vocab_size: int, eos: frozenset[int])
             return tokens
         return [token for character in text for token in tokenizer.encode_continuation(character)]
 
+    remembered = lru_cache(maxsize=1024)(encode)  # llguidance asks at each token of forced text, such as a key.
     vocabulary = _Vocabulary(
         # llguidance takes a leading 0xFF for a special token, which no grammar matches.
         tokens=[tokenizer.token_bytes(token) if text else b"\xff<%d>" % token for token, text in enumerate(is_text)],
         eos_token_id=min(eos),
         bos_token_id=None,
-        encode=encode,
+        encode=lambda text: remembered(text) if len(text) < 100 else encode(text),
     )
     return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=sorted(eos))
 
