@@ -22,7 +22,8 @@ def test_back_ends_draw_the_same_seeded_tokens(load, options):
     if options is TRITON:
         pytest.importorskip("triton")
     prompts = [PROMPT, [9]]
-    params = [seeded(3, temperature=1.5), seeded(3, top_k=20, top_p=0.9, logprobs_mode="processed")]
+    edited = seeded(3, temperature=1.5, repetition_penalty=1.3, no_repeat_ngram_size=1)
+    params = [edited, seeded(3, top_k=20, top_p=0.9, logprobs_mode="processed")]
     engine = load(**options)
     assert engine.stats()["backend"] == options["backend"]
     expected = load(backend="cpu").generate_batch(prompts, params)
