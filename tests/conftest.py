@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.checkpoints import write_tiny
+from tests.engine.pricing import cheap_drafts
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ def tiny(tmp_path_factory):
         return written[key]
 
     return get
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _drafts_ignore_the_clock():
+    """Drafts would otherwise come and go with the machine's load, and seldom pay for a tiny model."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lockstep.engine.startup.Policy", cheap_drafts)
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -76,7 +76,7 @@ def _method(runtime: Runtime, request: Request) -> Method:
     if params.return_attentions and not runtime.model.config.attentions:
         raise ValueError("return_attentions needs a model with attention layers")
     if params.dola_layers is None:
-        return speculate if runtime.speculates else decode
+        return partial(speculate, policy=runtime.policy) if runtime.policy else decode
     layers = candidate_layers(params.dola_layers, runtime.model.config)
     if params.repetition_penalty < 1.2:
         warnings.warn("DoLa tends to repeat itself with a repetition_penalty below 1.2", stacklevel=2)

@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from lockstep.engine.cache.storage import Cache
+from lockstep.engine.drafting.policy import Policy
 from lockstep.kernels.library import Backend
 from lockstep.models.checkpoint.special_ids import SpecialIds
 from lockstep.models.decoder import Decoder
@@ -21,9 +22,9 @@ class Runtime:
     tokenizer: Tokenizer | None
     special: SpecialIds
     cache: Cache
-    draft_cache: Cache | None  # Without a draft model, drafts come from n-gram lookup.
+    draft_cache: Cache | None  # Without a draft model, drafts come from n-gram lookup alone.
     draft_vocab_size: int  # The rows of the draft model's embedding, or 0 if there is none.
-    speculates: bool
+    policy: Policy | None  # It decides how much to draft. An engine that makes no drafts has none.
     max_batch: int
     chunk: int
     max_seq_len: int

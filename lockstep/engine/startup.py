@@ -10,6 +10,7 @@ import torch
 from lockstep.engine.api.options import LoadOptions
 from lockstep.engine.cache.sizing import DEFAULT_SEQ_LEN, Needs, Plan, Planner
 from lockstep.engine.cache.storage import Cache
+from lockstep.engine.drafting.policy import Policy
 from lockstep.engine.methods.blanks import with_end_of_answer
 from lockstep.engine.parallel.joining import count_local_ranks, join_ranks, own_device, shared_seeds
 from lockstep.engine.parallel.runner import SplitRunner
@@ -116,7 +117,7 @@ def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = Non
         cache=caches[0],
         draft_cache=caches[1] if draft else None,
         draft_vocab_size=models[1].config.vocab_size if draft else 0,
-        speculates=options.draft is not None,
+        policy=None if options.draft is None else Policy(_draft_size(models, ranks)),
         max_batch=options.max_batch,
         chunk=options.prefill_chunk,
         max_seq_len=plan.max_seq_len,
@@ -168,6 +169,9 @@ def _start_worker(
         runs: dict[Cache, Run] = dict(zip(models, steps, strict=True))
         if ranks:
             runs[runtime.cache] = SplitRunner(steps[0], ranks, runtime.model.vocabulary.start, runtime.backend)
+        if runtime.policy:
+            for cache, costs in zip(models, (runtime.policy.costs, runtime.policy.draft_costs), strict=False):
+                runs[cache] = costs.timing(runs[cache], ranks)
         return Scheduler(runs, runtime.max_batch, runtime.chunk, runtime.counts)
 
     def release() -> None:
@@ -176,6 +180,12 @@ def _start_worker(
         release_freed_memory()
 
     return RankWorker(make_scheduler, release, ranks) if ranks else Worker(make_scheduler, release)
+
+
+def _draft_size(models: list[Decoder], ranks: Ranks | None) -> float:
+    """The draft model's bytes over those of the model's share. Shares differ a little, and the ranks must agree."""
+    own, draft = (sum(buffer.nbytes for buffer in model.buffers()) for model in (models[0], models[-1]))
+    return draft / (max(ranks.confer("weight bytes", own)[0]) if ranks else own)
 
 
 def _cache_dtype(choice: str, model: Decoder) -> str:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.checkpoints import update_json
-from tests.engine.support import PROMPT, greedy, joined, seeded
+from tests.engine.support import PROMPT, joined, seeded
 
 
 def test_a_stop_or_the_limit_inside_an_accepted_draft(load, tiny):
@@ -24,12 +24,6 @@ def test_a_model_drafting_for_itself_is_always_right(load, tiny):
     engine = load(draft=tiny().folder)
     engine.generate(PROMPT, seeded(60, temperature=1.3, top_k=50))
     assert engine.stats()["accepted"] == engine.stats()["drafted"] > 40
-
-
-def test_drafts_shrink_when_they_fail(load, tiny):
-    engine = load(draft=tiny(seed=1).folder)
-    engine.generate(PROMPT, greedy(60))
-    assert 50 < engine.stats()["drafted"] < 66
 
 
 def test_processors_see_only_real_tokens(load):

@@ -52,6 +52,11 @@ class Sequence:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens a feed could now take over from earlier sequences."""
+        return 0 if self.key is None else self.cache.index.match(self.key, self.tokens, len(self.tokens)).length
+
     def append(self, tokens: Iterable[int], tentative: bool = False) -> None:
         """Add tokens, for the next feed to compute. `tentative` ones can later be cut off at no cost."""
         self.tokens += tokens

@@ -4,106 +4,149 @@ A token's noise depends only on the seed, its position and its id. So the model 
 position at once, and a draft is kept exactly as far as it equals those samples. The output cannot change.
 """
 
-from typing import Protocol
-
+from lockstep.engine.cache.layout import CAUSAL
+from lockstep.engine.cache.prefixes import common_prefix
 from lockstep.engine.cache.sequence import Sequence
 from lockstep.engine.cache.sizing import MOST_TENTATIVE
+from lockstep.engine.cache.storage import Cache
+from lockstep.engine.drafting.ngrams import Ngrams
+from lockstep.engine.drafting.odds import UNSEEN, Kind, Odds, model_kind
+from lockstep.engine.drafting.policy import Draft, Policy
 from lockstep.engine.methods.generation import Generation
 from lockstep.engine.scheduling.jobs import Feed, Steps
-from lockstep.kernels.ops.sample import Sampling
+
+# A GPU starts on the next plain pass early, and a draft wastes that. So it does so only after this many without one.
+_QUIET_PASSES = 8
 
 
-class Drafter(Protocol):
-    def propose(self, tokens: list[int], most: int) -> Steps[list[int]]: ...
-    def learn(self, drafted: int, accepted: int) -> None: ...
-
-
-def speculate(generation: Generation) -> Steps[None]:
-    runtime, sequence = generation.runtime, generation.sequence
-    drafter: Drafter = NgramDrafter()
-    if runtime.draft_cache:
-        own = Sequence(runtime.draft_cache, generation.owner)
-        drafter = ModelDrafter(own, generation.sampler.sampling, runtime.draft_vocab_size, runtime.vocab_size)
-    draft: list[int] = []
+def speculate(generation: Generation, policy: Policy) -> Steps[None]:
+    sequence, tokens, counts = generation.sequence, generation.tokens, generation.runtime.counts
+    predictable = generation.sampler.takes_step_token and generation.request.layout is CAUSAL
+    drafter, draft, quiet = Drafter(generation, policy), list[int](), 0
     while True:
-        feed = generation.next_feed(rows=1 + len(draft))
+        feed, start = generation.next_feed(rows=1 + len(draft)), len(tokens)
+        quiet = 0 if draft else quiet + 1
+        feed.continues = predictable and quiet > _QUIET_PASSES and generation.room > 1
         sequence.append(draft, tentative=True)
         [rows] = yield [feed]
-        accepted = 0
         for row in range(1 + len(draft)):
             generation.sample(rows, row)
-            agrees = generation.tokens[-1:] == draft[row : row + 1]
-            accepted += agrees
-            if generation.finish_reason or not agrees:
+            if generation.finish_reason or tokens[-1:] != draft[row : row + 1]:
                 break
-        sequence.truncate(len(generation.tokens) - 1)
-        runtime.counts.update(drafted=len(draft), accepted=accepted)
-        if generation.finish_reason:
-            return
         if draft:
-            drafter.learn(len(draft), accepted)
-        draft = yield from drafter.propose(generation.tokens, generation.room - 1)
+            sequence.truncate(len(tokens) - 1)
+            counts.update(drafted=len(draft), accepted=common_prefix(draft, tokens[start:]))
+        if generation.finish_reason:
+            policy.note_reply(len(tokens) - len(generation.prompt))
+            return
+        drafter.learn(tokens[start:])
+        draft = yield from drafter.propose()
 
 
-class NgramDrafter:
-    """Proposes what followed the latest tokens when they last occurred."""
+class Drafter:
+    """Makes one request's drafts. Each token comes from an n-gram or from the draft model, whichever promises more."""
 
-    SIZES = (4, 2)  # These are the sizes of the n-grams that are looked up.
-    LONGEST = MOST_TENTATIVE  # With the token before them, these fill two tiles of `linear`.
+    def __init__(self, generation: Generation, policy: Policy) -> None:
+        self._generation, self._policy, cache = generation, policy, generation.runtime.draft_cache
+        self._odds = Odds(policy.sampled_odds if generation.params.temperature else policy.greedy_odds)
+        self._ngrams = Ngrams(generation.tokens, self._odds)
+        self._model = DraftModel(generation, cache) if cache else None
+        self._guesses: list[tuple[int, Kind]] = []  # The last draft, with the tokens that were not worth a row.
+        self._is_trial = False
 
-    def __init__(self) -> None:
-        self._after: dict[tuple[int, ...], int] = {}
-        self._indexed = 0
-        self._length = 2
+    def propose(self) -> Steps[list[int]]:
+        policy, chances, model = self._policy, self._odds.chances, self._model
+        most, guess = min(MOST_TENTATIVE, self._generation.room - 1), self._ngrams.guess([])
+        # Plain passes come first, until their cost is known.
+        if not (most and (guess or model) and policy.costs.knows(policy.costs.sequences)):
+            return []
+        worth = self._worth_with(model) if model and model.room else None
+        draft, together = Draft(policy.costs, worth or policy.plain_worth, most), policy.costs.sequences
+        while True:
+            by_ngram = draft.prospect(chances[guess[1]]) if guess else 0
+            if (
+                model and worth and model.room > len(draft.tokens)
+                and draft.prospect(chances[UNSEEN], policy.draft_costs[together], together) > by_ngram
+            ):  # fmt: skip
+                guess = yield from model.guess(draft.tokens)
+                together = policy.draft_costs.sequences
+            elif not by_ngram:
+                break
+            if not guess:
+                break
+            self._guesses.append(guess)
+            draft.add(guess[0], chances[guess[1]])
+            guess = self._ngrams.guess(draft.tokens)
+        return draft.tokens[: draft.length] if self._guesses else (yield from self._trial(guess))
 
-    def propose(self, tokens: list[int], most: int) -> Steps[list[int]]:
-        yield from ()
-        for end in range(self._indexed, len(tokens)):
-            self._after.update((tuple(tokens[end - size : end]), end) for size in self.SIZES if end >= size)
-        self._indexed = len(tokens)
-        for size in self.SIZES:
-            if start := self._after.get(tuple(tokens[-size:])):
-                # A match near the end is a repeating pattern, which is likely to go on repeating.
-                period = len(tokens) - start
-                length = max(self._length, size - 1) if size == self.SIZES[0] else min(self._length, 3)
-                return [tokens[start + offset % period] for offset in range(min(length, most))]
-        return []
+    def learn(self, sampled: list[int]) -> None:
+        """Take note of the tokens that the model has sampled since the last draft."""
+        for token in sampled:
+            self._ngrams.add(token)
+        for token, (guess, kind) in zip(sampled, self._guesses, strict=False):
+            if kind[0] == "model":
+                self._odds.learn(kind, guess == token)
+                self._odds.learn(UNSEEN, guess == token)
+        if self._is_trial and len(sampled) > 1:
+            self._policy.reward_trial()
+        self._guesses, self._is_trial = [], False
 
-    def learn(self, drafted: int, accepted: int) -> None:
-        self._length = min(2 * drafted + 1, self.LONGEST) if accepted == drafted else max(1, (drafted + accepted) // 2)
+    def _worth_with(self, model: "DraftModel") -> float | None:
+        """A token's time with the draft model, if the rest of the reply will repay its catching up with the text."""
+        policy, generation = self._policy, self._generation
+        worth = policy.drafted_worth(self._odds.chances[UNSEEN])
+        if (saving := policy.plain_worth - worth) <= 0:
+            return None
+        to_come = policy.tokens_to_come(len(generation.tokens) - len(generation.prompt), generation.room)
+        return worth if saving * to_come > policy.draft_costs[model.behind] - policy.draft_costs[1] else None
+
+    def _trial(self, guess: tuple[int, Kind] | None) -> Steps[list[int]]:
+        """Draft a token now and then although it does not seem to pay, since the odds or the costs may have changed."""
+        policy, model = self._policy, self._model
+        if model and model.room:
+            guess = (yield from model.guess([])) if policy.affords_trial(policy.draft_costs[model.behind]) else None
+        elif guess and not policy.affords_trial(0):
+            guess = None
+        if guess:
+            self._guesses, self._is_trial = [guess], True
+        return [token for token, _ in self._guesses]
 
 
-class ModelDrafter:
+class DraftModel:
     """Samples from a smaller model with the request's own settings and noise, which is why the two often agree.
 
     Models with one tokenizer often pad their vocabularies to different sizes, so each may lack ids of the other.
     """
 
-    LONGEST = 7
+    def __init__(self, generation: Generation, cache: Cache) -> None:
+        self._runtime, self._text, self._sampling = generation.runtime, generation.tokens, generation.sampler.sampling
+        self._sequence = Sequence(cache, generation.owner, self._readable(self._text))
+        self._certain = len(self._text)  # So many of the sequence's tokens are known to be the text's.
+        self._reusable = self._sequence.reusable
 
-    def __init__(self, sequence: Sequence, sampling: Sampling, own_vocab_size: int, target_vocab_size: int) -> None:
-        self._sequence, self._sampling = sequence, sampling
-        self._own_vocab_size, self._target_vocab_size = own_vocab_size, target_vocab_size
-        self._acceptance = 0.7  # This is a running estimate for one token.
-        self._certain = 0  # So many of the sequence's tokens are known to be the request's own.
+    @property
+    def room(self) -> int:
+        """The longest draft that its cache holds."""
+        return max(0, self._sequence.cache.capacity - len(self._text))
 
-    def propose(self, tokens: list[int], most: int) -> Steps[list[int]]:
-        sequence, draft = self._sequence, list[int]()
-        # Go on while the whole draft has a fair chance to be kept.
-        length = max(1, sum(self._acceptance**count > 0.4 for count in range(1, self.LONGEST + 1)))
-        sequence.truncate(self._certain)
-        # Any token can stand in for one that the draft model lacks, since only the guesses depend on it.
-        sequence.append([token if token < self._own_vocab_size else 0 for token in tokens[len(sequence) :]])
-        self._certain = len(tokens)
-        for _ in range(min(length, most, sequence.cache.capacity - len(tokens))):
-            sequence.append(draft[-1:], tentative=True)
-            [rows] = yield [Feed(sequence, sampling=self._sampling)]
-            if rows.tokens[0] >= self._target_vocab_size:
-                break
-            draft += rows.tokens
-        return draft
+    @property
+    def behind(self) -> int:
+        """About how many tokens it must compute for its next guess."""
+        return max(1, len(self._text) - (self._sequence.computed or self._reusable))
 
-    def learn(self, drafted: int, accepted: int) -> None:
-        self._certain += accepted
-        for outcome in [1] * accepted + [0] * (accepted < drafted):
-            self._acceptance += 0.1 * (outcome - self._acceptance)
+    def guess(self, draft: list[int]) -> Steps[tuple[int, Kind] | None]:
+        """The token after the text and `draft`, unless that is one which the model lacks."""
+        sequence, certain = self._sequence, self._certain
+        if new := self._readable(self._text[certain:]):
+            kept = common_prefix(sequence.tokens[certain:], new)
+            sequence.truncate(certain + kept)
+            sequence.append(new[kept:])
+            self._certain = len(self._text)
+        sequence.append(self._readable(draft[len(sequence) - self._certain :]), tentative=True)
+        [rows] = yield [Feed(sequence, sampling=self._sampling)]
+        [token], [[*_, logprob]] = rows.tokens, rows.logprobs
+        return (token, model_kind(logprob)) if token < self._runtime.vocab_size else None
+
+    def _readable(self, tokens: list[int]) -> list[int]:
+        """Any token can stand in for one that the draft model lacks, since only the guesses depend on it."""
+        return [token if token < self._runtime.draft_vocab_size else 0 for token in tokens]

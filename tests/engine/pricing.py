@@ -1,0 +1,42 @@
+"""Gives passes a price in place of their time, so that no draft depends on the clock."""
+
+from lockstep.engine.drafting.costs import PassCosts
+from lockstep.engine.drafting.policy import Policy
+
+
+class KnownCosts(PassCosts):
+    """Its guess is right from the start."""
+
+    def knows(self, rows):
+        return True
+
+    def note(self, rows, seconds):
+        pass
+
+
+def cheap_drafts(draft_size):
+    """A policy for which nearly every guess is worth a row."""
+    policy = Policy(draft_size)
+    policy.costs, policy.draft_costs = KnownCosts(lambda rows: 1 + rows / 1000), KnownCosts(lambda rows: rows / 1000)
+    return policy
+
+
+class Bill:
+    """Makes an engine learn that a pass of `rows` takes `model(rows)` or `draft(rows)`, and adds those times up."""
+
+    def __init__(self, monkeypatch, model, draft):
+        self.prices, self.seconds, self.draft_passes = [model, draft], 0, []
+        monkeypatch.setattr("lockstep.engine.startup.Policy", self._policy)
+
+    def _policy(self, _):
+        policy = Policy(draft_size=self.prices[1](1) / self.prices[0](1))
+        for which, costs in enumerate((policy.costs, policy.draft_costs)):
+
+            def note(rows, _, which=which, learn=costs.note):
+                seconds = self.prices[which](rows)
+                self.seconds += seconds
+                self.draft_passes += [rows] * which
+                learn(rows, seconds)
+
+            costs.note = note
+        return policy
