@@ -19,6 +19,7 @@ from lockstep.support.sizes import round_up
 CODES, SCALES = ".codes", ".scales"
 
 _VALUES_PER_READ = 1 << 18  # The allocator keeps several times this for each loading thread, for good.
+_VALUES_PER_COPY = 1 << 21  # Values that go straight from their file into a matrix need no memory on the way.
 
 
 def stored_name(tensors: Tensors, stored: StoredTensor) -> str | None:
@@ -85,10 +86,20 @@ class Transfer:
 
     def _pieces(self) -> Iterator[tuple[Matrix | Tensor, range, Tensor | Quantized]]:
         for number, part in enumerate(self.parts):
-            step = round_up(max(1, _VALUES_PER_READ // part.shape[-1]), 32 * (self.stored.turns or 1))
+            at_once = _VALUES_PER_COPY if self._is_a_plain_copy(part) else _VALUES_PER_READ
+            step = round_up(max(1, at_once // part.shape[-1]), 32 * (self.stored.turns or 1))
             for done in range(0, len(part.rows), step):
                 rows, first = part.rows[done : done + step], part.first_row + done
                 yield part.target, rows, self._read(number, range(first, first + len(rows)))
+
+    def _is_a_plain_copy(self, part: Part) -> bool:
+        matrix = part.target
+        if not isinstance(matrix, Matrix) or matrix.columns < part.shape[-1] or self.stored.turns:
+            return False
+        if self.is_saved:
+            return True
+        entry = self.tensors.entries[self.name]
+        return entry.dtype == matrix.data.dtype and entry.format is None and not self.stored.transposed
 
     def read_floats(self, number: int) -> Tensor:
         """All of the matrix that is the part of this `number`, as `[outputs, inputs]`."""

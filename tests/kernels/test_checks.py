@@ -52,6 +52,7 @@ def good_call(case):
         "embed": embed | dense,
         "embed packed": embed | packed,
         "pack": {"data": data, "codebooks": codebooks, "rows": 20, "columns": 40, "packed": True},
+        "interleave": {"target": int8["data"], "values": torch.ones(3, 64).byte(), "first_row": 1, "row_step": 15},
         "embed int8": embed | int8,
         "embed q5_k": embed | q5_k,
         "norm": {
@@ -106,10 +107,11 @@ def good_call(case):
 
 CASES = [f"{op}{format}" for op in ("linear", "embed") for format in ("", " int8", " q5_k", " packed")]
 CASES += ["pack", "norm", "select", "rotation", "sample", "attention", "convolution", "divergences", "quantize"]
-CASES += ["linear mxfp4", "columns", "join", "query_scales", "experts", "delta_rule", "resample"]
+CASES += ["linear mxfp4", "columns", "join", "query_scales", "experts", "delta_rule", "resample", "interleave"]
 LONE = ("divergences", "columns", "query_scales")  # These have one tensor, which has no other to disagree with.
-ANY_WIDTH = ("select", "rotation", "quantize", "join")  # These take some tensor in any size.
+ANY_WIDTH = ("select", "rotation", "quantize", "join", "interleave")  # These take some tensor in any size.
 IN_PLACE = {"data", "up", "down", "scales", "extras", "codebooks", "keys", "values", "tables", "state", "allowed"}
+IN_PLACE |= {"target"}
 
 
 def tensors_in(arguments):
@@ -179,6 +181,10 @@ OUT_OF_RANGE = {
     + [{"rows": 49}, {"rows": HUGE}, {"columns": 0}, {"columns": 41}],
     "embed int8": [{"rows": 33}, {"ids": torch.tensor([0, 1, 20])}, {"columns": 65, "residual": None}],
     "pack": [{"rows": 49}, {"rows": 0}, {"columns": 48}, {"columns": 39}, {"columns": 32}, {"columns": HUGE}],
+    "interleave": [{"first_row": row} for row in (-1, 2, HUGE)]
+    + [{"row_step": step} for step in (-1, 0, 16, HUGE)]
+    + [{"values": torch.ones(shape).byte()} for shape in [(0, 64), (4, 64), (3, 63), (3, 65)]]
+    + [{"target": torch.ones(shape).byte()} for shape in [(2, 2, 8, 16, 4), (4, 2, 2, 16, 8), (4, 2, 4, 0, 4)]],
     "norm": [{"x": torch.ones(3, 0), "weight": torch.ones(0), "bias": None, "residual": None}]
     + [{"start": start} for start in (-1, 2, HUGE)]
     + [{"groups": groups} for groups in (0, 3, HUGE)],

@@ -90,15 +90,17 @@ def test_linear_agrees_with_the_reference_and_that_with_the_formula(format):
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(format, threads):
     for seed in seeds(12, format):
         rng = seeded(seed)
-        x, weights, options = random_case(rng, format, rng.choice([37, 70, 150]))
+        x, weights, options = random_case(rng, format, rng.choice([37, 70, 150, 270]))
         matrix, residual = weights.matrix(), options.pop("residual")
         whole = linear(x, matrix, residual=residual, **options)
         for rows in (1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 33):
             skips = [None] * len(x) if residual is None else residual.split(rows)
             parts = [linear(part, matrix, residual=skip, **options) for part, skip in zip(x.split(rows), skips)]  # noqa: B905
             assert torch.equal(torch.cat(parts), whole), (seed, rows)
-        with threads(2 + seed % 3):
-            assert torch.equal(linear(x, matrix, residual=residual, **options), whole), seed
+        with threads([2, 3, 4, 32][seed % 4]):  # Many threads share a strip by its panels, or by blocks of rows.
+            for rows in 1, 3, 4, 6, 21, len(x):
+                skip = None if residual is None else residual[:rows]
+                assert torch.equal(linear(x[:rows], matrix, residual=skip, **options), whole[:rows]), (seed, rows)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -98,11 +98,12 @@ class PanelMatrix(Matrix):
         )
 
     def _write(self, target: Tensor, rows: range, values: Tensor) -> None:
-        by_row = target.permute(1, 3, 2, 0, 4)
-        if padding := by_row.shape[2:].numel() - values.shape[1]:
+        planes, _, rounds, _, word = target.shape
+        if padding := planes * rounds * word - values.shape[1]:
             values = functional.pad(values, (0, padding))
-        index, panel = torch.arange(rows.start, rows.stop, rows.step, device=target.device), by_row.shape[1]
-        by_row[index // panel, index % panel] = values.unflatten(1, by_row.shape[2:])
+        if len(values) != len(rows):
+            raise ValueError(f"{len(values)} rows of values cannot fill {len(rows)} rows of a matrix")
+        call(torch.ops.lockstep.cpu_interleave.default, target, values.contiguous(), rows.start, rows.step)
 
     # Packed bytes are no numbers, so whatever converts, saves or loads this module gets plain weights.
 
@@ -145,6 +146,11 @@ def _panel_rows(format: str) -> int:
 def new_matrix(rows: int, columns: int, format: str, backend: Backend) -> Matrix:
     """A matrix without memory, in the layout that `backend` reads."""
     return PanelMatrix(rows, columns, format) if backend == "cpu" else Matrix(rows, columns, format, backend)
+
+
+@declare("cpu_interleave(Tensor(a!) target, Tensor values, int first_row, int row_step) -> Tensor")
+def _interleave_shape(target: Tensor, values: Tensor, *_: object) -> Tensor:
+    return target.new_empty((), dtype=torch.int64)
 
 
 @declare("cpu_pack(Tensor(a!) data, Tensor(b!) codebooks, int rows, int columns, bool packed) -> Tensor")

@@ -67,6 +67,11 @@ class PanelDecoder {
     if (word == 1 && kScheme.has_steps()) prefetch(steps_ + group * kScheme.pair() * kPanel, 2 * kStreamAhead);
   }
 
+  LOCKSTEP_INLINE void prefetch_group(uint64_t group) const {
+    LOCKSTEP_UNROLL
+    for (int word = 0; word < kScheme.group / 4; ++word) prefetch_word(group, word, 0);
+  }
+
  private:
   static constexpr int kWords = kScheme.group * kScheme.bits / kCodeRun;
   static constexpr bool kHasTable = kScheme.has_table();
@@ -128,10 +133,7 @@ LOCKSTEP_INLINE void decode_group(const PanelDecoder<F>& panel, int64_t group, D
   for (int vector = 0; vector < kPanelVectors; ++vector) {
     Words levels[GroupOf<F>::kSize / 4];  // Storing them last lets the compiler read each stored word only once.
     LOCKSTEP_UNROLL
-    for (int word = 0; word < GroupOf<F>::kSize / 4; ++word) {
-      if (vector == 0) panel.prefetch_word(group, word, kStreamAhead);
-      levels[word] = panel.levels(group, word, vector);
-    }
+    for (int word = 0; word < GroupOf<F>::kSize / 4; ++word) levels[word] = panel.levels(group, word, vector);
     LOCKSTEP_UNROLL
     for (int word = 0; word < GroupOf<F>::kSize / 4; ++word) decoded.levels[word][vector] = levels[word];
     decoded.factors[0][vector] = panel.scale(group, vector);

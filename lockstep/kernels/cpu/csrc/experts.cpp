@@ -95,7 +95,8 @@ void experts(const Experts& op) {
   if (op.tokens == 0) return;
   const int64_t chosen = op.routing.chosen, rows = op.tokens * chosen, dim = op.up.columns, width = op.down.columns;
   const std::span choices(all_choices.reserve(rows), rows);
-  for_each_row(op.tokens, [&](int64_t token) { choose(op.routing, token, &choices[token * chosen]); });
+  for_each_row(op.tokens, op.routing.experts * chosen,
+               [&](int64_t token) { choose(op.routing, token, &choices[token * chosen]); });
   int64_t* tokens = row_tokens.reserve(rows);
   const std::vector<int64_t> counts = sort_by_expert(choices, op.routing, tokens);
 
@@ -112,7 +113,8 @@ void experts(const Experts& op) {
   linear_in_portions(up, 2 * width, portions_of(op.up, counts), tokens);
   const Linear down{.x = hidden, .rows = rows, .matrix = op.down, .bias = op.down_bias, .out = outputs};
   linear_in_portions(down, dim, portions_of(op.down, counts), nullptr);
-  for_each_row(op.tokens, [&](int64_t token) { add_up(op, token, choices.subspan(token * chosen, chosen), outputs); });
+  for_each_row(op.tokens, dim * chosen,
+               [&](int64_t token) { add_up(op, token, choices.subspan(token * chosen, chosen), outputs); });
 }
 
 }  // namespace lockstep

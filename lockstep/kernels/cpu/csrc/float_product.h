@@ -1,6 +1,7 @@
 // The product of rows with one strip of floating-point weights, plain or packed, in float32.
 #pragma once
 
+#include "chunks.h"
 #include "readers.h"
 
 namespace lockstep {
@@ -9,12 +10,22 @@ namespace lockstep {
 // so an infinite input there gives NaN in place of infinity.
 template <class Number>
 struct FloatProduct {
+  static constexpr int kChunk = 128;  // So many columns are widened at once, and stay in the first cache.
+  static constexpr int kFewRows = 4;  // For more, it is quicker to widen the weights once and keep them.
+  static constexpr int kTileRows = kRegisters / 4;
+  static constexpr int kStripsPerThread = 1;  // With fewer, threads share strips, which breaks up their streams.
   using Input = float;
-  static int64_t inputs_in(int64_t columns) { return columns; }
+  using Rows = Chunks<Input, kChunk>;
 
   const Matrix& matrix;
-  const Input* x;
-  int64_t rows;
+  const Rows x;
+
+  static int64_t inputs_in(int64_t columns) { return columns; }
+
+  // Makes a row of `x` from `values`. `room` has space for a padded row, and may be where they are.
+  static void take_row(const float* values, const Matrix&, float* /*room*/, const Rows& x, int64_t row) {
+    x.fill(row, [&](int64_t start) { return values + start; });
+  }
 
   // The rows from `first` on, which is the start of a strip.
   static Matrix part_of(Matrix stack, int64_t first, int64_t rows) {
@@ -24,46 +35,58 @@ struct FloatProduct {
     return stack;
   }
 
-  int64_t plane_bytes() const { return dense_planes<Number>(matrix).plane_bytes(); }
+  static int64_t plane_bytes(const Matrix& matrix) { return dense_planes<Number>(matrix).plane_bytes(); }
+  static bool can_split_strips(const Matrix& matrix, int64_t rows) {
+    return rows <= kFewRows && matrix.columns % kOctet == 0;
+  }
 
-  void multiply(int64_t strip, float* sums) const {
-    if constexpr (std::is_same_v<Number, BFloat>) {
-      if (is_packed(matrix, strip)) return multiply_packed(PackedStrip(matrix, strip), sums);
-    }
-    sum_columns(PlainReader<Number>(matrix, strip), sums);
+  // Sums the `count` outputs from `first` on: a strip or, if strips can be split, a panel.
+  void multiply(int64_t first, int count, float* sums) const {
+    if (count == kStrip) multiply<kStrip>(first / kStrip, 0, sums);
+    else multiply<kPanel>(first / kStrip, first % kStrip, sums);
   }
 
  private:
-  static constexpr int kFewRows = 4;  // For more, it is quicker to widen the weights once and keep them.
-  static constexpr int kTileRows = kRegisters / 4, kTileWidth = 3 * kLanes;
-  static constexpr int kChunk = 8;  // Octets that are widened at once: 12 KB, which stay in the first cache.
+  static constexpr int kTileVectors = 3, kTileWidth = kTileVectors * kLanes, kChunkOctets = kChunk / kOctet;
 
-  void multiply_packed(const PackedStrip& strip, float* sums) const {
+  template <int Outputs>
+  void multiply(int64_t strip, int first, float* sums) const {
+    if constexpr (std::is_same_v<Number, BFloat>) {
+      if (is_packed(matrix, strip)) return multiply_packed<Outputs>(PackedStrip(matrix, strip), first, sums);
+    }
+    sum_columns(PlainReader<Number, Outputs>(matrix, strip, first), sums);
+  }
+
+  template <int Outputs>
+  void multiply_packed(const PackedStrip& strip, int first, float* sums) const {
     prefetch(&strip.codebook, 2 * sizeof(Codebook));
     for (size_t line = 0; line < strip.outliers.size_bytes(); line += 64) prefetch(strip.outliers.data(), line);
-    sum_columns(PackedReader(strip), sums);
-    for (const Outlier& outlier : strip.outliers)
-      for (int64_t row = 0; row < rows && outlier.is_inside(matrix.columns); ++row)
-        sums[row * kSumsStride + outlier.output] += x[row * matrix.columns + outlier.column] * widen(outlier.value);
+    sum_columns(PackedReader<Outputs>(strip, first), sums);
+    for (const Outlier outlier : strip.outliers) {
+      if (!outlier.is_inside(matrix.columns) || outlier.output < first || outlier.output >= first + Outputs) continue;
+      for (int64_t row = 0; row < x.rows; ++row)
+        sums[row * kSumsStride + outlier.output - first] += *x.at(row, outlier.column) * widen(outlier.value);
+    }
   }
 
   template <class Reader>
   void sum_columns(const Reader& reader, float* sums) const {
-    if (rows > kFewRows || matrix.columns % kOctet) return widen_in_cache(reader, sums);
-    with_rows<kFewRows>(rows, [&](auto count) { widen_in_registers<count>(reader, sums); });
+    if constexpr (Reader::kVectors == kStripVectors) {
+      if (!can_split_strips(matrix, x.rows)) return widen_in_cache(reader, sums);
+    }
+    with_rows<kFewRows>(x.rows, [&](auto count) { widen_in_registers<count>(reader, sums); });
   }
 
-  template <int Rows, class Reader>
+  template <int Count, class Reader>
   void widen_in_registers(const Reader reader, float* out) const {
-    const int64_t columns = matrix.columns;
-    Floats sums[Rows][kStripVectors] = {};
-    for (int64_t octet = 0; octet < columns / kOctet; ++octet) {
+    Floats sums[Count][Reader::kVectors] = {};
+    for (int64_t octet = 0, octets = matrix.columns / kOctet; octet < octets; ++octet) {
       reader.prefetch_octet(octet + divide_up(kStreamAhead, Reader::kOctetBytes));
-      const float* factors = x + octet * kOctet;
-      reader.widen_octet(octet, [&](int column, int vector, Floats weights) __attribute__((always_inline)) {
+      const float* factors = x.at(0, octet * kOctet);
+      reader.widen_octet(octet, [&](int column, int vector, Floats weights) LOCKSTEP_ALWAYS {
         LOCKSTEP_UNROLL
-        for (int row = 0; row < Rows; ++row)
-          sums[row][vector] = fma(splat(factors[row * columns + column]), weights, sums[row][vector]);
+        for (int row = 0; row < Count; ++row)
+          sums[row][vector] = fma(splat(factors[row * kChunk + column]), weights, sums[row][vector]);
       });
     }
     store_tile(sums, out, kSumsStride);
@@ -71,35 +94,43 @@ struct FloatProduct {
 
   template <class Reader>
   void widen_in_cache(const Reader reader, float* sums) const {
-    alignas(64) float wide[kChunk * kOctet][kStrip];
-    const int64_t columns = matrix.columns, tiles = divide_up(rows, kTileRows) * kStrip / kTileWidth;
-    const int64_t share = divide_up(kChunk, tiles);  // Each tile prefetches this much of the next chunk.
-    for (int64_t start = 0; start < columns; start += kChunk * kOctet) {
-      const int64_t depth = std::min<int64_t>(kChunk * kOctet, columns - start), octets = divide_up(depth, kOctet);
-      for (int64_t octet = 0; octet < octets; ++octet)
-        reader.widen_octet(start / kOctet + octet, [&](int column, int vector, Floats weights) {
-          store(wide[octet * kOctet + column] + vector * kLanes, weights);
+    constexpr int kTiles = kStrip / kTileWidth;
+    alignas(64) float wide[kTiles][kChunk][kTileWidth];
+    // Each tile prefetches this much of the next chunk.
+    const int64_t share = divide_up(kChunkOctets, divide_up(x.rows, kTileRows) * kTiles);
+    for (int64_t start = 0; start < x.width; start += kChunk) {
+      const int depth = x.length_from(start), octets = divide_up(depth, kOctet);
+      for (int octet = 0; octet < octets; ++octet)
+        reader.widen_octet(start / kOctet + octet, [&](int column, int vector, Floats weights) LOCKSTEP_ALWAYS {
+          store(wide[vector / kTileVectors][octet * kOctet + column] + vector % kTileVectors * kLanes, weights);
         });
       int fetched = 0;
-      for (int64_t row = 0; row < rows; row += kTileRows)
-        for (int output = 0; output < kStrip; output += kTileWidth) {
-          for (int i = 0; i < share && fetched < kChunk; ++i)
+      for (int64_t row = 0; row < x.rows; row += kTileRows)
+        for (int tile = 0; tile < kTiles; ++tile) {
+          for (int i = 0; i < share && fetched < kChunkOctets; ++i)
             reader.prefetch_octet(start / kOctet + octets + fetched++);
-          with_rows<kTileRows>(rows - row, [&](auto count) {
-            add_tile<count>(x + row * columns + start, columns, wide[0] + output, depth, start > 0,
-                            sums + row * kSumsStride + output);
+          float* out = sums + row * kSumsStride + tile * kTileWidth;
+          with_rows<kTileRows>(x.rows - row, [&](auto count) {
+            add_tile<count>(x.at(row, start), wide[tile][0], depth, start > 0, out);
           });
         }
     }
   }
 
-  template <int Rows>
-  LOCKSTEP_INLINE static void add_tile(const float* x, int64_t x_stride, const float* weights, int64_t depth,
-                                       bool continues, float* out) {
-    const float* columns[] = {weights, weights + kLanes, weights + 2 * kLanes};
-    Floats sums[Rows][3] = {};
+  // Meanwhile it fetches the inputs of the rows that follow.
+  template <int Count>
+  LOCKSTEP_INLINE static void add_tile(const float* x, const float* weights, int depth, bool continues, float* out) {
+    constexpr int kStep = 4;
+    Floats sums[Count][kTileVectors] = {};
     if (continues) load_tile(sums, out, kSumsStride);
-    for (int64_t k = 0; k < depth; ++k) add_term(sums, x + k, x_stride, columns, k * kStrip);
+    const float* columns[] = {weights, weights + kLanes, weights + 2 * kLanes};
+    int64_t k = 0;
+    for (; k + kStep <= depth; k += kStep) {
+      prefetch<kStep * Count * sizeof(float)>(x, (kChunk + k) * Count * sizeof(float));
+      LOCKSTEP_UNROLL
+      for (int i = 0; i < kStep; ++i) add_term(sums, x + k + i, kChunk, columns, (k + i) * kTileWidth);
+    }
+    for (; k < depth; ++k) add_term(sums, x + k, kChunk, columns, k * kTileWidth);
     store_tile(sums, out, kSumsStride);
   }
 };

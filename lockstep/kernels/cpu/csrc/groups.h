@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "chunks.h"
 #include "functions.h"
 
 namespace lockstep {
@@ -129,15 +130,15 @@ using GroupOf = Group<scheme_of(F).group, words_in_part(scheme_of(F)), is_wide(s
                       scheme_of(F).scaling == Scaling::kFloors>;
 
 // Finding all the scales first keeps the two chains of lane reductions short enough to overlap.
-template <class Group>
-[[gnu::noinline]] void round_row(const float* x, int64_t count, int offset, Group* groups) {
-  for (int64_t group = 0; group < count; ++group) {
+template <class Group, int Length>
+[[gnu::noinline]] void round_row(const float* x, int offset, const Chunks<Group, Length> row) {
+  for (int64_t group = 0; group < row.width; ++group) {
     Floats largest{};
     LOCKSTEP_UNROLL
     for (int i = 0; i < Group::kSize; i += kLanes) largest = max(largest, abs(load(x + group * Group::kSize + i)));
-    groups[group].scale = max_lane(largest) / 127;
+    row.at(0, group)->scale = max_lane(largest) / 127;
   }
-  for (int64_t group = 0; group < count; ++group) groups[group].round(x + group * Group::kSize, offset);
+  for (int64_t group = 0; group < row.width; ++group) row.at(0, group)->round(x + group * Group::kSize, offset);
 }
 
 }  // namespace lockstep

@@ -212,6 +212,14 @@ struct Quantization {
   uint16_t* scales;
 };
 
+// Whole rows on their way into `[planes, panels, rounds, panel_rows, word]`, where they are `row_step` rows apart.
+struct Interleaving {
+  const char* values;
+  int64_t rows, first_row, row_step;
+  char* target;
+  int64_t planes, panels, rounds, panel_rows, word_bytes;
+};
+
 void linear(const Linear& op);
 // Multiplies each portion of the rows by its own `outputs` rows of `op.matrix`, and adds their part of `op.bias`.
 // If there are `sources`, row i is row `sources[i]` of `op.x`. There is no residual.
@@ -221,6 +229,7 @@ void attention(const Attention& op);
 void convolution(const Convolution& op);
 void delta_rule(const DeltaRule& op);
 void quantize(const Quantization& op);
+void interleave(const Interleaving& op);
 void sample(const Sample& op);
 void resample(const Resample& op);
 void normalize(const Normalization& op);

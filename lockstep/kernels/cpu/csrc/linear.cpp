@@ -1,12 +1,10 @@
-// `linear`. One item of work is a strip of 48 outputs for every row: the strip comes from memory once, and
-// stays in cache while the rows pass over it in tiles.
+// `linear`. As a rule, one item of work is a strip of 48 outputs for every row. So the strip comes from memory once,
+// and each chunk of it stays in cache while the rows pass over it in tiles.
 
 #include <iterator>
-#include <type_traits>
 
 #include "float_product.h"
 #include "quantized_product.h"
-#include "rotation.h"
 #include "scratch.h"
 #include "team.h"
 
@@ -20,20 +18,25 @@ LOCKSTEP_INLINE Floats clamped_gate(Floats gate, Floats value, Clamp clamp) {
   return gate * sigmoid(gate * clamp.slope) * (min(splat(clamp.limit), max(splat(-clamp.limit), value)) + 1);
 }
 
-// Applies everything that follows the product to a strip's sums. `op` is a copy, so that stores cannot alias it.
-void finish(const Linear op, int64_t strip, float* strip_sums) {
-  const int64_t first = strip * kStrip, count = std::min<int64_t>(kStrip, op.matrix.rows - first);
-  const int64_t outputs = count >> op.gated;
-  for (int64_t row = 0; row < op.rows; ++row) {
-    float* sums = strip_sums + row * kSumsStride;
+// One item of work.
+struct Piece {
+  int64_t first_output, outputs, first_row, rows;
+};
+
+// Applies everything that follows the product to a piece's sums. `op` is a copy, so that stores cannot alias it.
+void finish(const Linear op, const Piece piece, float* piece_sums) {
+  const int64_t first = piece.first_output, count = std::min(piece.outputs, op.matrix.rows - first);
+  const int64_t outputs = count >> op.gated, end = piece.first_row + piece.rows;
+  for (int64_t row = piece.first_row; row < end; ++row) {
+    float* sums = piece_sums + (row - piece.first_row) * kSumsStride;
     std::fill(sums + kStrip, sums + kSumsStride, 0.f);
     if (count < kStrip) std::fill(sums + count, sums + kStrip, 0.f);
     for (int i = 0; op.bias && i < count; i += kLanes)
       store(sums + i, load(sums + i) + load_some(op.bias + first + i, count - i));
     const int64_t start = (row * op.matrix.rows + first) >> op.gated;
     const int64_t ahead = (start + (kRowsAhead * op.matrix.rows >> op.gated)) * sizeof(float);
-    if (row + kRowsAhead < op.rows) prefetch<kStrip * sizeof(float)>(op.out, ahead);
-    if (row + kRowsAhead < op.rows && op.residual) prefetch<kStrip * sizeof(float)>(op.residual, ahead);
+    if (row + kRowsAhead < end) prefetch<kStrip * sizeof(float)>(op.out, ahead);
+    if (row + kRowsAhead < end && op.residual) prefetch<kStrip * sizeof(float)>(op.residual, ahead);
     for (int i = 0; i < outputs; i += kLanes) {
       Floats y;
       if (op.gated) {
@@ -61,69 +64,90 @@ void expect_next_matrix(const Reads& reads) {
   expect_reads(successors[previous]);
 }
 
-thread_local Scratch<float> strip_sums, normalized_rows;
+// Cuts a product into pieces. Where strips are too few to keep the team busy, few rows take one panel of a strip at a
+// time, and many rows are parted into blocks.
+template <class Product>
+class Cut {
+ public:
+  Cut(const Matrix& matrix, int64_t rows) : rows_(rows), block_(std::min(rows, kMostRows)) {
+    const int64_t strips = divide_up(matrix.rows, kStrip), threads = team_size();
+    if (Product::can_split_strips(matrix, rows)) {
+      if (threads > 1 && strips < Product::kStripsPerThread * threads) width_ = kPanel;
+    } else if (threads > 1) {
+      // Each block widens the weights anew, so it is made small only for threads that would have nothing to do.
+      const auto block_for = [&](int64_t items) { return divide_up(rows, divide_up(items, strips)); };
+      const int64_t block = std::min(block_for(threads), std::max(kBalancedRows, block_for(kItemsPerThread * threads)));
+      block_ = std::min(block_, divide_up(block, Product::kTileRows) * Product::kTileRows);
+    }
+    across_ = divide_up(matrix.rows, width_);
+  }
+
+  int64_t size() const { return across_ * divide_up(rows_, block_); }
+
+  Piece operator[](int64_t item) const {
+    if (item < across_) return {item * width_, width_, 0, block_};  // Decoding never pays for a division.
+    const int64_t first_row = item / across_ * block_;
+    return {item % across_ * width_, width_, first_row, std::min(block_, rows_ - first_row)};
+  }
+
+ private:
+  static constexpr int64_t kMostRows = 256;  // The sums of so many stay in the second cache.
+  static constexpr int64_t kBalancedRows = 64, kItemsPerThread = 6;
+
+  int64_t rows_, block_, width_ = kStrip, across_;
+};
 
 // The rows of `op.x`, normalised, in the form that the product takes.
 template <class Product>
-const typename Product::Input* prepare(const Linear& op) {
+typename Product::Rows prepare(const Linear& op) {
+  thread_local Scratch<typename Product::Input> inputs;
+  thread_local Scratch<float> one_row;
   const int64_t size = op.matrix.columns;
-  if constexpr (std::is_same_v<typename Product::Input, float>) {
-    if (!op.norm.weight) return op.x;
-    float* normalized = normalized_rows.reserve(op.rows * size);
-    for_each_row(op.rows, [&](int64_t row) {
-      normalize_row(op.x + row * size, size, op.norm, normalized + row * size);
-    });
-    return normalized;
-  } else {
-    thread_local Scratch<typename Product::Input> rounded_rows;
-    const Scheme& scheme = scheme_of(op.matrix.format);
-    const int64_t groups = scheme.groups(size);
-    auto* rounded = rounded_rows.reserve(op.rows * groups);
-    for_each_row(op.rows, [&](int64_t row) {
-      const float* x = op.x + row * size;
-      float* room = normalized_rows.reserve(scheme.padded(size));
-      if (op.norm.weight) normalize_row(x, size, op.norm, room);
-      x = as_stored(op.norm.weight ? room : x, size, scheme, room);
-      round_row(x, groups, offset_of(scheme), rounded + row * groups);
-    });
-    return rounded;
-  }
+  const auto x = Product::Rows::inside(inputs, op.rows, Product::inputs_in(size));
+  for_each_row(op.rows, size, [&](int64_t row) {
+    const float* values = op.x + row * size;
+    float* room = one_row.reserve(size + kRotation);
+    if (op.norm.weight) normalize_row(values, size, op.norm, room);
+    Product::take_row(op.norm.weight ? room : values, op.matrix, room, x, row);
+  });
+  return x;
 }
 
+thread_local Scratch<float> piece_sums;
+
 template <class Product>
-[[gnu::noinline]] void multiply_strip(const Linear& op, const typename Product::Input* inputs, int64_t strip) {
-  float* sums = strip_sums.reserve(op.rows * kSumsStride);
-  Product{op.matrix, inputs, op.rows}.multiply(strip, sums);
-  finish(op, strip, sums);
+[[gnu::noinline]] void multiply_piece(const Linear& op, const typename Product::Rows& x, const Piece& piece) {
+  float* sums = piece_sums.reserve(piece.rows * kSumsStride);
+  Product{op.matrix, x.part(piece.first_row, piece.rows)}.multiply(piece.first_output, piece.outputs, sums);
+  finish(op, piece, sums);
 }
 
 template <class Product>
 void multiply(const Linear& op) {
-  const auto* inputs = prepare<Product>(op);
-  const int64_t plane_bytes = Product{op.matrix, inputs, op.rows}.plane_bytes();
-  expect_next_matrix({op.matrix.data, plane_bytes, kPlanes - is_packed(op.matrix, 0)});
-  parallel_for(divide_up(op.matrix.rows, kStrip), [&](int64_t strip) { multiply_strip<Product>(op, inputs, strip); });
+  const auto x = prepare<Product>(op);
+  expect_next_matrix({op.matrix.data, Product::plane_bytes(op.matrix), kPlanes - is_packed(op.matrix, 0)});
+  const Cut<Product> pieces(op.matrix, op.rows);
+  parallel_for(pieces.size(), [&](int64_t item) { multiply_piece<Product>(op, x, pieces[item]); });
 }
 
 template <class Product>
 void multiply_portions(const Linear& op, int64_t outputs, std::span<const Portion> portions, const int64_t* sources) {
-  const auto* inputs = prepare<Product>(op);
-  const int64_t width = Product::inputs_in(op.matrix.columns), strips = divide_up(outputs, kStrip);
+  auto x = prepare<Product>(op);
   if (sources) {
-    thread_local Scratch<typename Product::Input> gathered_rows;
-    const int64_t rows = portions.back().first_row + portions.back().rows;
-    auto* gathered = gathered_rows.reserve(rows * width);
-    for_each_row(rows, [&](int64_t row) { std::copy_n(inputs + sources[row] * width, width, gathered + row * width); });
-    inputs = gathered;
+    thread_local Scratch<typename Product::Input> room;
+    const auto gathered = Product::Rows::inside(room, portions.back().first_row + portions.back().rows, x.width);
+    for_each_row(gathered.rows, op.matrix.columns, [&](int64_t row) {
+      gathered.fill(row, [&](int64_t start) { return x.at(sources[row], start); });
+    });
+    x = gathered;
   }
+  const int64_t strips = divide_up(outputs, kStrip);
   parallel_for(portions.size() * strips, [&](int64_t item) {
     const Portion& portion = portions[item / strips];
     Linear own = op;
-    own.rows = portion.rows;
     own.matrix = Product::part_of(op.matrix, portion.first_weight, outputs);
-    own.out += portion.first_row * (outputs >> op.gated);
     if (op.bias) own.bias += portion.first_weight;
-    multiply_strip<Product>(own, inputs + portion.first_row * width, item % strips);
+    multiply_piece<Product>(own, x, {item % strips * kStrip, kStrip, portion.first_row, portion.rows});
   });
 }
 

@@ -6,7 +6,7 @@
 namespace lockstep {
 
 void normalize(const Normalization& op) {
-  for_each_row(op.rows, [&](int64_t row) {
+  for_each_row(op.rows, op.columns, [&](int64_t row) {
     const float* x = op.x + row * op.columns;
     float* out = op.out + row * op.columns;
     const int64_t end = op.start + op.groups * op.size;

@@ -68,6 +68,23 @@ void pack_op(Results& results, const Tensor& data, const Tensor& codebooks, int6
   *results.add<int64_t>({}, Type::kInt64) = spare_bytes(matrix);
 }
 
+// It gives the number of rows that it wrote.
+void interleave_op(Results& results, const Tensor& target, const Tensor& values, int64_t first_row, int64_t row_step) {
+  char* to = static_cast<char*>(in_place(target, "the matrix", target.type, {kAny, kAny, kAny, kAny, kAny}));
+  const int64_t planes = target.size(0), panels = target.size(1), rounds = target.size(2), panel_rows = target.size(3);
+  const int64_t bytes = target.size(4) * size_of(target.type), width = planes * rounds * target.size(4);
+  const char* from = static_cast<char*>(in_place(values, "values", target.type, {kAny, width}));
+  require(planes == 1 || planes == kPlanes, "a matrix cannot have ", planes, " planes");
+  require(bytes == 1 || bytes == 2 || bytes == 4, "a matrix cannot have words of ", bytes, " bytes");
+  const int64_t rows = values.size(0);
+  check_size(rows, "the number of rows");
+  check_size(row_step, "the step between rows");
+  check_index(first_row, panels * panel_rows, "the first row");
+  check_index(first_row + (rows - 1) * row_step, panels * panel_rows, "the last row");
+  interleave({from, rows, first_row, row_step, to, planes, panels, rounds, panel_rows, bytes});
+  *results.add<int64_t>({}, Type::kInt64) = rows;
+}
+
 void quantize_op(Results& results, const Tensor& values, int64_t format, const Tensor& extreme_levels) {
   const Input<float> weights(values, "weights", {kAny, kAny}), levels(extreme_levels, "extreme_levels", {kCandidates});
   check_index(format, kFormats, "format");
@@ -126,7 +143,7 @@ void join_op(Results& results, const Tensor& left, const Tensor& right) {
   const Input<float> first(left, "left", {kAny, kAny}), second(right, "right", {left.size(0), kAny});
   const int64_t before = left.size(1), after = right.size(1);
   float* out = results.add({left.size(0), before + after});
-  for_each_row(left.size(0), [&](int64_t row) {
+  for_each_row(left.size(0), before + after, [&](int64_t row) {
     std::copy_n(second + row * after, after, std::copy_n(first + row * before, before, out + row * (before + after)));
   });
 }
@@ -321,6 +338,7 @@ constexpr Op kOps[] = {
     make_op<resample_op, 2>("cpu_resample"),
     make_op<divergences_op>("cpu_divergences"),
     make_op<quantize_op, 2>("cpu_quantize"),
+    make_op<interleave_op>("cpu_interleave"),
     make_op<pack_op>("cpu_pack"),
 };
 static_assert(std::size(kOps) <= Op::kMostOps);

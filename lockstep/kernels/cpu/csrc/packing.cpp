@@ -1,6 +1,7 @@
 #include "packing.h"
 
 #include <array>
+#include <functional>
 #include <iterator>
 #include <numeric>
 #include <vector>
@@ -17,14 +18,41 @@ Value* writable(const Value* address) { return const_cast<Value*>(address); }
 
 // Code 0 is always the high byte 0, so that an outlier's place can hold 0.
 Codebook choose_codes(std::span<const BFloat> weights) {
+  // Neighbours often have the same byte, and would wait for each other's increments in a single table.
+  constexpr int kTables = 4;
+  uint32_t tables[kTables][256] = {};
+  for (size_t i = 0; i < weights.size(); i += kTables) {
+    LOCKSTEP_UNROLL
+    for (int table = 0; table < kTables; ++table) ++tables[table][weights[i + table].bits >> 8];
+  }
   std::array<int64_t, 256> counts{};
-  for (const BFloat weight : weights) ++counts[weight.bits >> 8];
+  for (const auto& table : tables) std::ranges::transform(counts, table, counts.begin(), std::plus{});
   std::array<uint8_t, 256> bytes;
   std::iota(bytes.begin(), bytes.end(), 0);
   std::stable_sort(bytes.begin() + 1, bytes.end(), [&](uint8_t a, uint8_t b) { return counts[a] > counts[b]; });
   Codebook codebook{};
   std::copy_n(bytes.begin(), std::size(codebook.highs), codebook.highs);
   return codebook;
+}
+
+// Parts four columns of a strip, from `first` on, into their low and their high bytes.
+void split_bytes(const Planes<BFloat, kStrip>& planes, int64_t strip, int64_t first, Quad& lows, Quad& highs) {
+  static constexpr std::array<uint8_t, 16> kOrder = [] {
+    std::array<uint8_t, 16> order;
+    for (int i = 0; i < 16; ++i) order[Quad::place(i / 4, i % 4)] = i;
+    return order;
+  }();
+  for (int output = 0; output < kStrip; output += kLanes) {
+    Words low{}, high{};
+    LOCKSTEP_UNROLL
+    for (int column = 0; column < 4; ++column) {
+      const Words bits = load_shorts(planes.panel(strip) + planes.offset(first / kPlanes, column) + output);
+      low |= (bits & 255) << 8 * column;
+      high |= bits >> 8 << 8 * column;
+    }
+    write(lows.bytes + 4 * output, look_up_bytes(low, load_table(kOrder.data())));
+    write(highs.bytes + 4 * output, look_up_bytes(high, load_table(kOrder.data())));
+  }
 }
 
 // Puts the codes of `highs` into the low or high nibbles of `codes`. Returns whether a byte had none.
@@ -52,15 +80,7 @@ void pack_strip(const Matrix& matrix, int64_t strip) {
   for (uint32_t first = 0; first < matrix.columns; first += 4) {
     const int half = first / 4 % 2;
     Quad highs, &low = lows[half][first / kOctet], &nibbles = codes[first / kOctet];
-    for (int column = 0; column < 4; ++column) {
-      const BFloat* weights = planes.at(strip * kStrip, first + column);
-      _Pragma("GCC unroll 48")
-      for (int output = 0; output < kStrip; ++output) {
-        const uint16_t bits = weights[output].bits;
-        low.bytes[Quad::place(output, column)] = bits;
-        highs.bytes[Quad::place(output, column)] = bits >> 8;
-      }
-    }
+    split_bytes(planes, strip, first, low, highs);
     if (!encode(highs, codebook, half, nibbles)) continue;
     for (uint32_t column = 0; column < 4; ++column)
       for (uint16_t output = 0; output < kStrip; ++output) {

@@ -22,6 +22,8 @@ struct Quad {
   static constexpr int place(int output, int column) {
     return output / 4 * 16 + column / 2 * 8 + output % 4 * 2 + column % 2;
   }
+
+  const uint8_t* from(int output) const { return bytes + place(output, 0); }
 };
 
 struct Outlier {

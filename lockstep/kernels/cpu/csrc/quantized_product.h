@@ -6,8 +6,9 @@
 
 #include <algorithm>
 
+#include "chunks.h"
 #include "decoders.h"
-#include "scratch.h"
+#include "rotation.h"
 
 namespace lockstep {
 
@@ -16,17 +17,22 @@ constexpr int kQuantizedRows = 4;  // So many rows are in a whole tile.
 // One panel at a time keeps the streams whole, but a panel of one vector gives several rows too little to share.
 constexpr int panels_in_tile(int rows) { return rows > 1 && kPanelVectors == 1 ? kStripPanels : 1; }
 
-// Adds one group to the sums of `Rows` rows, whose groups lie `stride` apart.
+// A chunk of 256 columns has so many groups. Decoded, a strip's chunk stays in the first cache.
+template <class Group>
+constexpr int kChunkGroups = 256 / Group::kSize;
+
+// Adds one group to the sums of `Rows` rows.
 template <class Group, class Decoder, int Rows, int Vectors, class Before>
-LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* inputs, int64_t stride,
-                               const Decoder* panels, int64_t group, Before before) {
+LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* inputs, const Decoder* panels, int64_t group,
+                               Before before) {
+  constexpr int kStride = kChunkGroups<Group>;
   Ints totals[Rows][Vectors];
   LOCKSTEP_UNROLL
   for (int part = 0; part < Group::kParts; ++part) {
     Ints dots[Rows][Vectors];
     LOCKSTEP_UNROLL
     for (int i = 0; i < Rows * Vectors; ++i)
-      dots[i / Vectors][i % Vectors] = inputs[i / Vectors * stride].begin_part(part);
+      dots[i / Vectors][i % Vectors] = inputs[i / Vectors * kStride].begin_part(part);
     LOCKSTEP_UNROLL
     for (int word = part * Group::kPartWords; word < (part + 1) * Group::kPartWords; ++word) {
       before(group, word);
@@ -37,7 +43,7 @@ LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* input
       LOCKSTEP_UNROLL
       for (int i = 0; i < Rows * Vectors; ++i) {
         const int row = i / Vectors, vector = i % Vectors;
-        dots[row][vector] = inputs[row * stride].add_word(dots[row][vector], levels[vector], word);
+        dots[row][vector] = inputs[row * kStride].add_word(dots[row][vector], levels[vector], word);
       }
     }
     LOCKSTEP_UNROLL
@@ -52,7 +58,7 @@ LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* input
     const Floats scale = panel.scale(group, vector % kPanelVectors);
     LOCKSTEP_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Group& input = inputs[row * stride];
+      const Group& input = inputs[row * kStride];
       Floats& sum = sums[row][vector];
       sum = fma(to_floats(totals[row][vector]), scale * input.scale, sum);
       if constexpr (Group::kFloors) sum = fma(-panel.floor(group, vector % kPanelVectors), splat(input.total[0]), sum);
@@ -60,50 +66,61 @@ LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* input
   }
 }
 
-// Multiplies `Rows` rows with the panels of a tile, and calls `before(group, word)` on the way.
-template <int Rows, class Group, class Decoder, class Before>
-LOCKSTEP_INLINE void multiply_tile(const Group* x, int64_t groups, const Decoder* panels, float* out, Before before) {
-  Floats sums[Rows][panels_in_tile(Rows) * kPanelVectors] = {};
-  for (int64_t group = 0; group < groups; ++group) add_group(sums, x + group, groups, panels, group, before);
-  store_tile(sums, out, kSumsStride);
-}
-
-// Formats with the same kind of group share this one. It fetches `next`, a line for each group and plane.
+// Adds `count` decoded groups to a whole tile of sums, and meanwhile fetches the inputs of the rows that follow.
+// Formats with the same kind of group share this function.
 template <class Group>
-[[gnu::noinline]] void multiply_decoded(const Group* x, int64_t groups, const Decoded<Group>* decoded, float* out,
-                                        const char* next, int64_t plane_bytes) {
-  DecodedPanel<Group> panels[panels_in_tile(kQuantizedRows)];
-  for (size_t i = 0; i < std::size(panels); ++i) panels[i] = {decoded + i * groups};
-  multiply_tile<kQuantizedRows>(x, groups, panels, out, [&](int64_t group, int word) LOCKSTEP_ALWAYS {
-    if (word < kPlanes) prefetch(next, word * plane_bytes + group * 64);
-  });
+[[gnu::noinline]] void add_decoded(const Group* x, int count, const Decoded<Group> (*decoded)[kChunkGroups<Group>],
+                                   bool continues, float* out) {
+  constexpr int kPanels = panels_in_tile(kQuantizedRows), kBytes = kQuantizedRows * sizeof(Group);
+  DecodedPanel<Group> panels[kPanels];
+  for (int i = 0; i < kPanels; ++i) panels[i] = {decoded[i]};
+  Floats sums[kQuantizedRows][kPanels * kPanelVectors] = {};
+  if (continues) load_tile(sums, out, kSumsStride);
+  for (int64_t group = 0; group < count; ++group)
+    add_group(sums, x + group, panels, group, [&](int64_t, int word) LOCKSTEP_ALWAYS {
+      if (word * 64 < kBytes) prefetch(x, (kChunkGroups<Group> + group) * kBytes + word * 64);
+    });
+  store_tile(sums, out, kSumsStride);
 }
 
 template <Format F>
 struct QuantizedProduct {
   using Input = GroupOf<F>;
   static constexpr Scheme kScheme = scheme_of(F);
-  static int64_t inputs_in(int64_t columns) { return kScheme.groups(columns); }
+  static constexpr int kChunk = kChunkGroups<Input>, kTileRows = kQuantizedRows;
+  static constexpr int kStripsPerThread = 8;  // With fewer, single panels spread the work more evenly.
+  using Rows = Chunks<Input, kChunk>;
 
   const Matrix& matrix;
-  const Input* x;
-  int64_t rows, groups = inputs_in(matrix.columns);
-  Planes<uint32_t, kPanel> planes = quantized_planes(matrix, kScheme);
+  const Rows x;
+
+  static int64_t inputs_in(int64_t columns) { return kScheme.groups(columns); }
+
+  // Makes a row of `x` from `values`. `room` has space for a padded row, and may be where they are.
+  static void take_row(const float* values, const Matrix& matrix, float* room, const Rows& x, int64_t row) {
+    round_row<Input>(as_stored(values, matrix.columns, kScheme, room), offset_of(kScheme), x.part(row, 1));
+  }
 
   // The rows from `first` on, which is the start of a panel.
   static Matrix part_of(const Matrix& stack, int64_t first, int64_t rows) {
     return PanelDecoder<F>(stack, first / kPanel).as_start_of(stack, rows);
   }
 
-  int64_t plane_bytes() const { return planes.plane_bytes(); }
+  static int64_t plane_bytes(const Matrix& matrix) { return quantized_planes(matrix, kScheme).plane_bytes(); }
+  static bool can_split_strips(const Matrix&, int rows) { return rows < kRowsToDecode && panels_in_tile(rows) == 1; }
 
-  void multiply(int64_t strip, float* sums) const {
-    const int64_t decoded_rows = rows < kRowsToDecode ? 0 : rows / kQuantizedRows * kQuantizedRows;
-    if (decoded_rows) decode_and_multiply(strip, decoded_rows, sums);
-    // The first tile streams the strip in, and the later ones fetch the next strip.
-    for (int64_t row = decoded_rows; row < rows; row += kQuantizedRows) {
-      const int64_t ahead = row ? kStripPanels * planes.panel_bytes() : kStreamAhead;
-      with_rows<kQuantizedRows>(rows - row, [&](auto count) { tile<count>(strip, row, ahead, sums); });
+  // Sums the `count` outputs from `first` on: a strip or, if strips can be split, a panel.
+  void multiply(int64_t first, int count, float* sums) const {
+    const int64_t panel = first / kPanel, panels = divide_up(std::min<int64_t>(count, matrix.rows - first), kPanel);
+    const int64_t decoded_rows = x.rows < kRowsToDecode ? 0 : x.rows / kTileRows * kTileRows;
+    if (decoded_rows) decode_in_cache(panel, panels, decoded_rows, sums);
+    // The first tile streams the panels in, and the later ones fetch those that follow.
+    for (int64_t row = decoded_rows; row < x.rows; row += kTileRows) {
+      const int64_t ahead = row ? panels * quantized_planes(matrix, kScheme).panel_bytes() : kStreamAhead;
+      with_rows<kTileRows>(x.rows - row, [&](auto rows) {
+        for (int i = 0; i < panels; i += panels_in_tile(rows))
+          decode_in_registers<rows>(panel + i, x.part(row, rows), ahead, sums + row * kSumsStride + i * kPanel);
+      });
     }
   }
 
@@ -113,37 +130,41 @@ struct QuantizedProduct {
   // Past the end the last panel repeats, and its sums are dropped.
   PanelDecoder<F> decoder(int64_t panel) const { return {matrix, std::min(panel, (matrix.rows - 1) / kPanel)}; }
 
-  template <int Rows>
-  void tile(int64_t strip, int64_t row, int64_t ahead, float* sums) const {
-    constexpr int kPanels = panels_in_tile(Rows);
-    for (int first = 0; first < kStripPanels && strip * kStrip + first * kPanel < matrix.rows; first += kPanels) {
-      PanelDecoder<F> panels[kPanels];
-      LOCKSTEP_UNROLL
-      for (int i = 0; i < kPanels; ++i) panels[i] = decoder(strip * kStripPanels + first + i);
-      float* out = sums + row * kSumsStride + first * kPanel;
-      multiply_tile<Rows>(x + row * groups, groups, panels, out, [&](int64_t group, int word) LOCKSTEP_ALWAYS {
+  template <int Count>
+  void decode_in_registers(int64_t first_panel, const Rows inputs, int64_t ahead, float* out) const {
+    constexpr int kPanels = panels_in_tile(Count);
+    PanelDecoder<F> panels[kPanels];
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kPanels; ++i) panels[i] = decoder(first_panel + i);
+    Floats sums[Count][kPanels * kPanelVectors] = {};
+    for (int64_t group = 0; group < inputs.width; ++group)
+      add_group(sums, inputs.at(0, group), panels, group, [&](int64_t, int word) LOCKSTEP_ALWAYS {
         LOCKSTEP_UNROLL
         for (const PanelDecoder<F>& panel : panels) panel.prefetch_word(group, word, ahead);
       });
-    }
+    store_tile(sums, out, kSumsStride);
   }
 
-  void decode_and_multiply(int64_t strip, int64_t count, float* sums) const {
-    thread_local Scratch<Decoded<Input>> scratch;
-    Decoded<Input>* decoded = scratch.reserve(kStripPanels * groups);
-    const int panels = std::min<int64_t>(kStripPanels, divide_up(matrix.rows - strip * kStrip, kPanel));
-    constexpr int kPanels = panels_in_tile(kQuantizedRows);
-    for (int i = 0; i < std::max(panels, kPanels); ++i) {
-      const PanelDecoder<F> panel = decoder(strip * kStripPanels + i);
-      for (int64_t group = 0; group < groups; ++group) decode_group(panel, group, decoded[i * groups + group]);
-    }
-    // Meanwhile the tiles fetch the next strip, piece by piece.
-    const char* next = reinterpret_cast<const char*>(planes.panel((strip + 1) * kStripPanels));
-    const int64_t last_piece = kStripPanels * planes.panel_bytes() - groups * 64;
-    for (int64_t row = 0, piece = 0; row < count; row += kQuantizedRows) {
-      for (int i = 0; i < panels; i += kPanels, piece = std::min(piece + groups * 64, last_piece))
-        multiply_decoded(x + row * groups, groups, decoded + i * groups, sums + row * kSumsStride + i * kPanel,
-                         next + piece, plane_bytes());
+  void decode_in_cache(int64_t first_panel, int panels, int64_t rows, float* sums) const {
+    constexpr int kPanels = panels_in_tile(kTileRows), kGroups = kStripPanels * kChunk;
+    Decoded<Input> decoded[kStripPanels][kChunk];
+    PanelDecoder<F> decoders[2 * kStripPanels];  // The next strip's are only for prefetching.
+    for (int i = 0; i < 2 * kStripPanels; ++i) decoders[i] = decoder(first_panel + i);
+    // Each tile prefetches so many of the next chunk's groups.
+    const int64_t share = divide_up(kGroups, rows / kTileRows * kStripPanels / kPanels);
+    for (int64_t start = 0; start < x.width; start += kChunk) {
+      const int count = x.length_from(start);
+      for (int i = 0; i < kStripPanels; ++i)
+        for (int group = 0; group < count; ++group) decode_group(decoders[i], start + group, decoded[i][group]);
+      const bool is_last = start + count == x.width;
+      const PanelDecoder<F>* next = decoders + is_last * kStripPanels;
+      int fetched = 0;
+      for (int64_t row = 0; row < rows; row += kTileRows)
+        for (int i = 0; i < panels; i += kPanels) {
+          for (int j = 0; j < share && fetched < kGroups; ++j, ++fetched)
+            next[fetched / kChunk].prefetch_group((is_last ? 0 : start + count) + fetched % kChunk);
+          add_decoded(x.at(row, start), count, decoded + i, start > 0, sums + row * kSumsStride + i * kPanel);
+        }
     }
   }
 };

@@ -36,18 +36,25 @@ class Search {
  public:
   explicit Search(const float* values) : values_(values) {}
 
-  // NaN if the values are not all finite.
-  float best_scale(const float* extreme_levels) const {
+  // The value that is furthest from 0.
+  float extreme() const {
     Floats most = load(values_), negated = -most;
     for (int i = 0; i < kSize; i += kLanes)
       most = max(load(values_ + i), most), negated = max(-load(values_ + i), negated);
-    const float extreme = max_lane(most) > max_lane(negated) ? max_lane(most) : -max_lane(negated);
+    const Floats above = splat(max_lane(most)), below = splat(max_lane(negated));
+    const Floats further = above > below ? above : -below;
+    return further[0];
+  }
+
+  // NaN if the values are not all finite. The choice is made without branches, which no processor could predict.
+  float best_scale(float extreme, const float* extreme_levels) const {
     float best = std::numeric_limits<float>::quiet_NaN(), best_gain = -1;
     for (int first = 0; first < kCandidates; first += kLanes) {
       const Fit fit = fit_of<1>(0, load_some(extreme_levels + first, kCandidates - first) / extreme);
       const Floats scales = fit.products / max(fit.squares, splat(1)), gains = scales * fit.products;
-      for (int lane = 0; lane < std::min(kLanes, kCandidates - first); ++lane)
-        if (gains[lane] > best_gain) best = scales[lane], best_gain = gains[lane];
+      const Floats known = lane_numbers() < kCandidates - first ? max(gains, splat(-1)) : splat(-1);
+      if (const float gain = max_lane(known); gain > best_gain)
+        best = scales[std::countr_zero(lanes_at_least(known, splat(gain)))], best_gain = gain;
     }
     return as_half_holds_it(best);
   }
@@ -113,15 +120,19 @@ template <Format F>
 void quantize_as(const Quantization& op) {
   constexpr Scheme kScheme = scheme_of(F);
   const int64_t groups = kScheme.groups(op.columns), bytes = kScheme.group * kScheme.bits / 8;
-  for_each_row(op.rows, [&](int64_t row) {
-    thread_local Scratch<float> room;
+  for_each_row(op.rows, op.columns, [&](int64_t row) {
+    thread_local Scratch<float> room, row_scales;
     const float* values =
         as_stored(op.values + row * op.columns, op.columns, kScheme, room.reserve(kScheme.padded(op.columns)));
+    // Each step ends in a long chain of operations, so it is taken for all the groups before the next.
+    const auto search = [&](int64_t group) { return Search<F>(values + group * kScheme.group); };
+    float* scales = row_scales.reserve(groups);
+    for (int64_t group = 0; group < groups; ++group) scales[group] = search(group).extreme();
+    for (int64_t group = 0; group < groups; ++group)
+      scales[group] = search(group).best_scale(scales[group], op.extreme_levels);
     for (int64_t group = 0; group < groups; ++group) {
-      const Search<F> search(values + group * kScheme.group);
-      const float scale = search.best_scale(op.extreme_levels);
-      search.write_codes(scale, op.codes + (row * groups + group) * bytes);
-      op.scales[row * groups + group] = to_half(scale).bits;
+      search(group).write_codes(scales[group], op.codes + (row * groups + group) * bytes);
+      op.scales[row * groups + group] = to_half(scales[group]).bits;
     }
   });
 }

@@ -29,12 +29,13 @@ void parallel_for(int64_t count, const Body& body) {
   run_items(count, [](const void* context, int64_t item) { (*static_cast<const Body*>(context))(item); }, &body);
 }
 
-// Calls `body(row)` for each row. A row is little work, so a few of them stay on the caller's thread.
+// Calls `body(row)` for each row of `width` values. An item has enough of them to be worth handing to another thread.
 template <class Body>
-void for_each_row(int64_t rows, const Body& body) {
-  constexpr int64_t kRowsPerItem = 16;
-  parallel_for((rows + kRowsPerItem - 1) / kRowsPerItem, [&](int64_t item) {
-    for (int64_t row = item * kRowsPerItem; row < std::min(rows, (item + 1) * kRowsPerItem); ++row) body(row);
+void for_each_row(int64_t rows, int64_t width, const Body& body) {
+  constexpr int64_t kValuesPerItem = 4096;
+  const int64_t each = kValuesPerItem / (width + 1) + 1;
+  parallel_for((rows + each - 1) / each, [&](int64_t item) {
+    for (int64_t row = item * each; row < std::min(rows, (item + 1) * each); ++row) body(row);
   });
 }
 

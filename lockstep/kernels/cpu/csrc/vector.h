@@ -286,7 +286,7 @@ LOCKSTEP_INLINE Words load_table(const uint8_t* table) {
 #endif
 }
 
-// Replaces each byte of `indices`, from 0 to 15, with that byte of `table`.
+// Replaces each byte of `indices`, from 0 to 15, with that byte of the same 16 bytes of `table`.
 LOCKSTEP_INLINE Words look_up_bytes(Words table, Words indices) {
 #if defined(LOCKSTEP_AVX512)
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
