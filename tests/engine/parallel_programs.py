@@ -17,7 +17,9 @@ import torch
 from torch import distributed
 
 from lockstep import Engine, SamplingParams, vocab_parallel_cross_entropy
+from lockstep.engine import startup
 from lockstep.models.sharding.ranks import Ranks
+from tests.engine.pricing import cheap_drafts
 from tests.extras import installed
 
 PROMPT = "The sea is cold and the tea is green and the sea is"
@@ -218,5 +220,6 @@ def killed(model):
 
 
 if __name__ == "__main__":
+    startup.Policy = cheap_drafts
     program, output, *arguments = sys.argv[1:]
     torch.save(globals()[program](*arguments), Path(output, f"{RANK}.pt"))

@@ -1,6 +1,7 @@
 """How much is drafted. Passes are priced and never timed."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,8 @@ from lockstep.engine.drafting.costs import PassCosts
 from lockstep.engine.drafting.ngrams import Ngrams
 from lockstep.engine.drafting.odds import UNSEEN, Odds, model_kind
 from lockstep.engine.drafting.policy import Draft
+from lockstep.engine.runner.passes import Pass
+from lockstep.kernels.ops.sample import Sampling
 from tests.engine.pricing import Bill, KnownCosts
 from tests.engine.support import PROMPT, forcing, greedy, random_ids, seeded, watch_passes
 
@@ -59,6 +62,16 @@ def test_the_costs_of_unused_sizes_follow_the_machine():
     for rows, seconds in [(1, 1), (4, 1.2)] * 20 + [(1, 0.5)] * 40:
         costs.note(rows, seconds)
     assert costs[1] == pytest.approx(0.5, rel=0.01) and costs[4] < 0.75
+
+
+def test_ranks_go_by_the_slowest_ones_time_and_count_the_sequences_that_get_tokens():
+    costs, work = PassCosts(), Pass()
+    for table, (tokens, logit_rows) in enumerate([(4, 4), (1, 1), (3, 0)]):
+        work.add_tokens([1] * tokens, table, 0, [])
+        work.add_rows(logit_rows, 0, Sampling(), tokens)
+    ranks = SimpleNamespace(confer=lambda _, nanoseconds: [[nanoseconds, 10**15]])
+    assert costs.timing(lambda _: "outputs", ranks)(work) == "outputs"
+    assert (costs[8], costs.sequences) == (pytest.approx(1e6), 2)
 
 
 def test_a_draft_is_cut_where_its_rows_stop_paying_and_leaves_the_others_dearer_rows():

@@ -4,8 +4,11 @@ import shutil
 
 import pytest
 
+from lockstep.engine.drafting.ngrams import Ngrams
 from tests.checkpoints import update_json
+from tests.engine.pricing import Bill
 from tests.engine.support import PROMPT, joined, seeded
+from tests.extras import needs
 
 
 def test_a_stop_or_the_limit_inside_an_accepted_draft(load, tiny):
@@ -20,10 +23,30 @@ def test_a_stop_or_the_limit_inside_an_accepted_draft(load, tiny):
             assert joined(drafting.stream(PROMPT, params)) == plain.generate(PROMPT, params)
 
 
-def test_a_model_drafting_for_itself_is_always_right(load, tiny):
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1.3, "top_k": 50},
+        {"repetition_penalty": 5.0, "presence_penalty": 2.0, "logit_bias": {5: 4.0}, "no_repeat_ngram_size": 2},
+        pytest.param({"regex": "[a-z]{300}"}, marks=needs("constrained")),
+    ],
+    ids=["filters", "penalties", "grammar"],
+)
+def test_a_model_drafting_for_itself_is_always_right(load, tiny, monkeypatch, fields):
+    monkeypatch.setattr(Ngrams, "guess", lambda *_: None)
     engine = load(draft=tiny().folder)
-    engine.generate(PROMPT, seeded(60, temperature=1.3, top_k=50))
+    assert engine.generate(PROMPT, seeded(60, **fields)) == load().generate(PROMPT, seeded(60, **fields))
     assert engine.stats()["accepted"] == engine.stats()["drafted"] > 40
+
+
+@needs("constrained")
+def test_a_draft_may_leave_the_grammar_or_run_past_its_end(load, tiny, monkeypatch):
+    Bill(monkeypatch, lambda rows: 1 + rows / 1000, lambda _: 0.1)
+    plain, drafting = load(), load(draft=tiny().folder)
+    for seed in range(3):  # N-grams go on repeating where the grammar has moved on.
+        params = seeded(80, seed=seed, regex="(0{9}1{9}[2-9]{2}){3}")
+        assert drafting.generate(PROMPT, params) == plain.generate(PROMPT, params)
+    assert drafting.stats()["drafted"] > drafting.stats()["accepted"] > 100
 
 
 def test_processors_see_only_real_tokens(load):

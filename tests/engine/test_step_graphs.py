@@ -10,6 +10,7 @@ from lockstep.engine.runner.passes import Buffers, Pass, Runner
 from lockstep.kernels.ops.convolution import NONE
 from lockstep.kernels.ops.sample import Sampling
 from lockstep.models.inputs import Size, StepInputs
+from tests.engine.pricing import Bill
 
 CPU = torch.device("cpu")
 
@@ -123,6 +124,13 @@ def test_an_engine_decodes_one_step_ahead_with_one_replay_for_each_token(engines
     engine, recorder, plain = engines(family)
     assert engine.generate(list(range(10)), params(20)) == plain.generate(list(range(10)), params(20))
     assert recorder.events == [1] + [1, "wait"] * 18 + ["wait"]
+
+
+def test_a_step_is_queued_ahead_while_drafts_do_not_pay(engines, monkeypatch):
+    Bill(monkeypatch, float, float)
+    engine, recorder, plain = engines(draft="ngram")
+    assert engine.generate([1, 2], params(30)) == plain.generate([1, 2], params(30))
+    assert recorder.events[-31:] == [1, "wait"] * 15 + ["wait"]
 
 
 @pytest.mark.parametrize("draft", [None, "ngram"])

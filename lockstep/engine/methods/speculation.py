@@ -13,6 +13,7 @@ from lockstep.engine.drafting.ngrams import Ngrams
 from lockstep.engine.drafting.odds import UNSEEN, Kind, Odds, model_kind
 from lockstep.engine.drafting.policy import Draft, Policy
 from lockstep.engine.methods.generation import Generation
+from lockstep.engine.runner.rows import Redraw
 from lockstep.engine.scheduling.jobs import Feed, Steps
 
 # A GPU starts on the next plain pass early, and a draft wastes that. So it does so only after this many without one.
@@ -119,7 +120,8 @@ class DraftModel:
     """
 
     def __init__(self, generation: Generation, cache: Cache) -> None:
-        self._runtime, self._text, self._sampling = generation.runtime, generation.tokens, generation.sampler.sampling
+        self._generation, self._runtime, self._text = generation, generation.runtime, generation.tokens
+        self._sampler = generation.new_sampler(generation.seed)  # The request's own must see only real tokens.
         self._sequence = Sequence(cache, generation.owner, self._readable(self._text))
         self._certain = len(self._text)  # So many of the sequence's tokens are known to be the text's.
         self._reusable = self._sequence.reusable
@@ -135,7 +137,7 @@ class DraftModel:
         return max(1, len(self._text) - (self._sequence.computed or self._reusable))
 
     def guess(self, draft: list[int]) -> Steps[tuple[int, Kind] | None]:
-        """The token after the text and `draft`, unless that is one which the model lacks."""
+        """The token after the text and `draft`, unless the model lacks it or could never get there."""
         sequence, certain = self._sequence, self._certain
         if new := self._readable(self._text[certain:]):
             kept = common_prefix(sequence.tokens[certain:], new)
@@ -143,9 +145,21 @@ class DraftModel:
             sequence.append(new[kept:])
             self._certain = len(self._text)
         sequence.append(self._readable(draft[len(sequence) - self._certain :]), tentative=True)
-        [rows] = yield [Feed(sequence, sampling=self._sampling)]
-        [token], [[*_, logprob]] = rows.tokens, rows.logprobs
-        return (token, model_kind(logprob)) if token < self._runtime.vocab_size else None
+        try:
+            redraw = self._redraw_after(draft)
+        except ValueError:  # The draft has left the grammar, whose mask does not recover from that.
+            self._sampler = self._generation.new_sampler(self._generation.seed)
+            return None
+        sampling = self._sampler.summing if redraw else self._sampler.sampling
+        [rows] = yield [Feed(sequence, sampling=sampling, redraw=redraw)]
+        token, logprobs = rows.redrawn[1:] if rows.redrawn else (rows.tokens[0], rows.logprobs[0])
+        return (token, model_kind(logprobs[-1])) if token < self._runtime.vocab_size else None
+
+    def _redraw_after(self, draft: list[int]) -> Redraw | None:
+        """The request's penalties and masks, which fit only logits of the model's own size."""
+        if self._sampler.takes_step_token or self._runtime.draft_vocab_size != self._runtime.vocab_size:
+            return None
+        return self._sampler.redraw_after(self._text + draft)
 
     def _readable(self, tokens: list[int]) -> list[int]:
         """Any token can stand in for one that the draft model lacks, since only the guesses depend on it."""
