@@ -44,7 +44,7 @@ endif
 gpu-check:
 	$(PYTHON) -m bench.gpu_check --output "$(OUTPUT)"
 
-# Every comparison with the peers, and then the tables and plots of docs/performance.md.
+# The comparisons of a full run, and then the tables and plots of docs/performance.md.
 bench: $(VENV)/.bench
 	$(BIN)/python -m pytest bench/suites
 	$(BIN)/python -m bench
@@ -117,10 +117,8 @@ $(OLDEST)/.floors: $(OLDEST)/.$(notdir $(PYTHON)) pyproject.toml tests/floors.py
 	touch $@
 
 # llama-cpp-python compiles llama.cpp for this CPU, which takes a few minutes.
-# Peers that need older libraries get a folder each, and share this environment's torch.
+# mistral.rs gets a folder of its own, which only its side has on the path.
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install -e ".[bench]"
-	$(BIN)/pip install --upgrade --target $(VENV)/peers/transformers-4.52 "transformers==4.52.*"
-	$(BIN)/pip install --upgrade --target $(VENV)/peers/torchtune blobfile datasets kagglehub omegaconf tiktoken
-	$(BIN)/pip install --upgrade --target $(VENV)/peers/torchtune --no-deps torchtune==0.6.1 torchao==0.10.0 torchdata==0.11.0
+	$(BIN)/pip install --upgrade --target $(VENV)/peers/mistralrs mistralrs
 	touch $@

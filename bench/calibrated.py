@@ -1,4 +1,4 @@
-"""Calibrated folders, which take minutes to make and are kept until the code that makes them changes."""
+"""Calibrated folders, which take minutes to make. They are kept until they are deleted, whatever code changes."""
 
 import json
 from pathlib import Path
@@ -7,9 +7,6 @@ from typing import NamedTuple
 
 import lockstep
 from bench.material import converted, folder
-from lockstep.support.store import fingerprint
-
-_SOURCES = ("quantizing/*.py", "kernels/formats/rounding.py", "models/recipes.py")
 
 
 class Calibrated(NamedTuple):
@@ -18,11 +15,10 @@ class Calibrated(NamedTuple):
 
 
 def calibrated(model: str, weights: str) -> Calibrated:
-    key = fingerprint([file for pattern in _SOURCES for file in Path(lockstep.__file__).parent.glob(pattern)])
     target, record = converted(model, f"calibrated-{weights}"), converted(model, f"calibrated-{weights}.json")
-    if not record.exists() or json.loads(record.read_bytes())["key"] != key:
+    if not (target.exists() and record.exists()):
         record.unlink(missing_ok=True)
         start = perf_counter()
         lockstep.save_quantized(folder(model), target, weights=weights, calibrate=True, overwrite=True)
-        record.write_text(json.dumps({"key": key, "seconds": perf_counter() - start}))
+        record.write_text(json.dumps({"seconds": perf_counter() - start}))
     return Calibrated(target, json.loads(record.read_bytes())["seconds"])

@@ -4,34 +4,42 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-MODELS = {
+if TYPE_CHECKING:
+    from lockstep.apps.bench.internals import Shape
+
+HEADLINE = "1.7B"
+HUB_NAMES = {
+    HEADLINE: "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "gpt2": "openai-community/gpt2",
-}
-# Most comparisons run on each of `MODELS`. Only those that ask for them by name run on the following.
-HUB_NAMES = MODELS | {
-    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "granite-moe": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
-RANDOM_MODELS = {"qwen3.5-shape": Path(__file__).with_name("shapes") / "qwen3.5-0.8b.json"}
+SHAPES = Path(__file__).with_name("shapes")
+RANDOM_MODELS = {"8B-shape": SHAPES / "llama-8b.json", "qwen3.5-shape": SHAPES / "qwen3.5-0.8b.json"}
+WEIGHTLESS = {"8B-shape"}  # Their folders hold only config.json. Each engine makes random weights in its own format.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep-bench"
 
 
 def source(model: str) -> str:
     """The hub name or folder that a key of `HUB_NAMES` or `RANDOM_MODELS` stands for. Any other name is kept."""
-    return str(_random_folder(RANDOM_MODELS[model])) if model in RANDOM_MODELS else HUB_NAMES.get(model, model)
+    return str(_random_folder(model)) if model in RANDOM_MODELS else HUB_NAMES.get(model, model)
 
 
-def _random_folder(config: Path) -> Path:
-    """The checkpoint of random weights for a config file, which is written when it is first asked for."""
+def _random_folder(model: str) -> Path:
+    """The checkpoint of random weights for a shape, which is written when it is first asked for."""
+    config = RANDOM_MODELS[model]
     path = CACHE / f"random-{config.stem}-{hashlib.sha256(config.read_bytes()).hexdigest()[:8]}"
-    if not path.exists():
+    if model in WEIGHTLESS:
+        path.mkdir(parents=True, exist_ok=True)
+        if not (path / "config.json").exists():
+            shutil.copyfile(config, path / "config.json")
+    elif not path.exists():
         from bench.random_checkpoints import write_random_checkpoint  # This import brings torch.
 
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -60,6 +68,13 @@ def text_config(model: str) -> dict[str, Any]:
     """The checkpoint's config.json, or the part of it that describes the text model of a multimodal checkpoint."""
     config = json.loads((folder(model) / "config.json").read_bytes())
     return config.get("text_config", config)
+
+
+@cache
+def shape(model: str) -> "Shape":
+    from lockstep.apps.bench.internals import Shape  # This import brings torch.
+
+    return Shape.of(folder(model) / "config.json")
 
 
 def converted(model: str, name: str) -> Path:

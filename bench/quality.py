@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from bench.material import converted, folder, passages
-from lockstep import TransformerDecoder, load_model
+from lockstep import Engine, SamplingParams, TransformerDecoder, load_model
 
 WINDOW, WINDOWS = 512, 4
+STRIDE = 8  # An engine gives the logits of one position for each request, so it is judged at every eighth.
 CONVERSION_TOLERANCE = 1e-3  # Of F16's KL. A mistake in the GGUF file gives hundreds of times more.
 
 
@@ -53,6 +54,15 @@ class Judge:
 
         return Quality(self._mean_kl(logits), size)
 
+    def engine(self, engine: Engine) -> float:
+        """The mean KL of an engine that reuses prefixes, through its public API."""
+        params = SamplingParams(max_tokens=1, temperature=0, return_logits=True)
+
+        def logits(ids: list[int]) -> Tensor:
+            return torch.cat([engine.generate(ids[:end], params).logits for end in range(STRIDE, WINDOW + 1, STRIDE)])
+
+        return self._mean_kl(logits, stride=STRIDE)
+
     def llama_cpp(self, weights: str) -> Quality:
         import llama_cpp
 
@@ -77,7 +87,7 @@ class Judge:
         reference = AutoModelForCausalLM.from_pretrained(folder(self.model), dtype=torch.float32)
         return [reference(torch.tensor([ids])).logits[0].log_softmax(1) for ids in self.windows]
 
-    def _mean_kl(self, logits: Callable[[list[int]], Tensor], windows: int = WINDOWS) -> float:
-        pairs = zip(self.windows[:windows], self.exact[:windows], strict=True)
+    def _mean_kl(self, logits: Callable[[list[int]], Tensor], windows: int = WINDOWS, stride: int = 1) -> float:
+        pairs = zip(self.windows[:windows], (each[stride - 1 :: stride] for each in self.exact[:windows]), strict=True)
         sums = [(exact.exp() * (exact - logits(ids).log_softmax(1))).sum(1) for ids, exact in pairs]
         return torch.cat(sums).mean().item()

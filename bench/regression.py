@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 
-from bench.material import passages
+from bench.material import folder, passages
 from bench.sides import ROOT, Side
 from bench.turns import take_turns
 from lockstep.apps.bench.internals import usable_cores
@@ -32,21 +32,22 @@ def prefill(length: int, model: str, side: Side, turn: int) -> float:
 
 
 WORK: dict[str, Callable[[str, Side, int], float]] = {
-    "Decode, batch 1": partial(decoding, 1, 32, 64),
-    "Decode, batch 8": partial(decoding, 8, 8, 48),
-    "Prefill of 512": partial(prefill, 512),
+    "decode": partial(decoding, 1, 32, 64),
+    "batch": partial(decoding, 8, 8, 48),
+    "prefill": partial(prefill, 256),
 }
 
 
 def compare(earlier: Path, weights: str, options: argparse.Namespace) -> dict[str, list[tuple[float, float]]]:
     """For each kind of work, the earlier and the present speed in each round."""
-    settings = {"model": options.model, "threads": options.threads, "weights": weights, "compile": options.compile}
+    model = str(folder(options.model))  # An earlier commit may not know the model by its short name.
+    settings = {"model": model, "threads": options.threads, "weights": weights, "compile": options.compile}
     start = partial(Side, "ours.Lockstep", **settings)
     speeds = defaultdict(list)
     for _ in range(options.pairs):
         with closing(start(checkout=earlier)) as then, closing(start()) as now:
-            for name, work in WORK.items():
-                sides = {"then": partial(work, options.model, then), "now": partial(work, options.model, now)}
+            for name in options.work:
+                sides = {"then": partial(WORK[name], model, then), "now": partial(WORK[name], model, now)}
                 speeds[name] += zip(*take_turns(sides, options.rounds).values(), strict=True)
     return speeds
 
@@ -54,9 +55,10 @@ def compare(earlier: Path, weights: str, options: argparse.Namespace) -> dict[st
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.regression", description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("--model", default="135M", help="135M, 360M, gpt2, a hub name or a folder")
+    parser.add_argument("--model", default="135M", help="135M, 1.7B, a hub name or a folder")
     parser.add_argument("--weights", nargs="+", default=["exact", "int8"])
-    parser.add_argument("--compile", default="aot", help="a mode that both commits have")
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK), help="at batch 1, at 8, and 256 tokens")
+    parser.add_argument("--compile", default="auto", help="a mode that both commits have")
     parser.add_argument("--pairs", type=int, default=6, help="how often both sides are started anew")
     parser.add_argument("--rounds", type=int, default=6, help="for each pair")
     parser.add_argument("--threads", type=int, default=usable_cores())

@@ -13,23 +13,26 @@ from pathlib import Path
 
 import bench.comparisons  # noqa: F401
 from bench import results
-from bench.contest import COMPARISONS
+from bench.contest import COMPARISONS, SPEED
 from bench.gpu_check.figures import describe_report
 from bench.markdown import table
 from bench.plots import plot_frontier, plot_ratios
 from bench.sides import ROOT
-from bench.turns import Figure
+from bench.turns import TIMES, Figure
 
 BEGIN, END = "<!-- figures: written by python -m bench.render -->", "<!-- end of figures -->"
 # By the file in bench/comparisons that holds the comparison.
 SECTIONS = {
     "decoding": "Decoding and prefill",
+    "drafts": "Drafts",
+    "long_context": "Long sequences",
     "formats": "Weight formats and GGUF files",
     "layers": "Experts and recurrent layers",
-    "footprint": "Start-up and memory",
-    "methods": "Scoring and decoding methods",
+    "footprint": "Loading, start-up and memory",
+    "setups": "Compile modes, kernels and a busy machine",
     "serving": "In an application",
 }
+SPEED_UNITS = (SPEED, *TIMES)
 PERFORMANCE_PAGE, GPU_PAGE = ROOT / "docs" / "performance.md", ROOT / "docs" / "gpu.md"
 
 
@@ -39,7 +42,7 @@ def render(source: Path = results.RESULTS, page: Path = PERFORMANCE_PAGE) -> Non
     everything = [entry for models in stored.values() for entry in models.values()]
     parts = [*_setups(stored), _instruction_sets(everything)]
     for module, title in SECTIONS.items():
-        names = [name for name, (run, _) in COMPARISONS.items() if run.__module__.endswith(module) and name in stored]
+        names = [name for name, each in COMPARISONS.items() if each.run.__module__.endswith(module) and name in stored]
         entries = [
             (model, entry) for name in names if name != "frontier" for model, entry in sorted(stored[name].items())
         ]
@@ -49,10 +52,9 @@ def render(source: Path = results.RESULTS, page: Path = PERFORMANCE_PAGE) -> Non
                 f"`python -m bench {' '.join(names)}`",
                 table(results.COLUMNS, [results.cells(*row) for row in rows]),
             ]
-            # A ratio of sizes or errors is better when lower, and would mislead among the speeds.
-            if speeds := [
-                (model, figure) for model, figure in rows if figure.at_most is None and figure.unit != "nats"
-            ]:
+            # A ratio of sizes or errors is better when lower, and a share of a limit cannot pass 1. Among the speeds,
+            # either would mislead.
+            if speeds := [(model, each) for model, each in rows if each.at_most is None and each.unit in SPEED_UNITS]:
                 plot_ratios(speeds, page.parent / "plots" / f"{module}.svg")
                 parts.append(f"![The ratios of speeds in that table](plots/{module}.svg)")
         for model, entry in stored["frontier"].items() if "frontier" in names else ():
@@ -91,7 +93,7 @@ def _instruction_sets(entries: list[dict]) -> str:
 
 
 def _describe(setup: dict) -> str:
-    versions = ", ".join(f"{library} {setup[library]}" for library in results.LIBRARIES if setup[library])
+    versions = ", ".join(f"{library} {setup[library]}" for library in results.LIBRARIES if setup.get(library))
     return (
         'Measured on {processor} with {threads} threads and `compile="{compile}"`; '.format_map(setup) + f"{versions}."
     )

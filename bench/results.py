@@ -2,18 +2,18 @@
 
 import json
 from dataclasses import asdict
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from bench.contest import Contest
+from bench.sides import library_version
 from bench.turns import Figure
 from lockstep.apps.bench.meters import processor_name
 
 RESULTS = Path(__file__).with_name("results.json")
 COLUMNS = ("Measure", "Model", "Lockstep", "Beside", "Its figure", "Ratio")
-LIBRARIES = ("lockstep", "torch", "transformers", "llama-cpp-python", "ctranslate2")
+LIBRARIES = ("lockstep", "torch", "transformers", "llama-cpp-python", "ctranslate2", "mistralrs")
 
 
 def read(path: Path) -> dict[str, dict[str, dict[str, Any]]]:
@@ -36,7 +36,7 @@ def merge(path: Path, name: str, contest: Contest, figures: list[Figure]) -> Non
     results = read(path)
     results.setdefault(name, {})[contest.model] = {
         "setup": {"processor": processor_name(), "threads": contest.threads, "compile": contest.compile}
-        | {library: _version(library) for library in LIBRARIES},
+        | {library: library_version(library) for library in LIBRARIES},
         "instruction_sets": contest.instruction_sets,
         "peer_settings": contest.chosen,
         "figures": [asdict(figure) for figure in figures],
@@ -53,10 +53,3 @@ def cells(model: str, figure: Figure) -> tuple[str, ...]:
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _version(library: str) -> str | None:
-    try:
-        return version(library)
-    except PackageNotFoundError:
-        return None

@@ -1,7 +1,7 @@
 """Runs each side of a comparison in a process of its own.
 
-In one process the engines would share OpenMP runtimes and allocators, and slow one another. Some peers also need
-other versions of libraries: `make bench` installs those in folders that go first on the peer's path.
+In one process the engines would share OpenMP runtimes and allocators, and slow one another. Some peers stay out
+of the environment: `make bench` installs each in a folder of its own, which goes first on that side's path.
 """
 
 import importlib
@@ -9,12 +9,15 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
+from time import perf_counter
 from typing import Any, Self
 
 import psutil
 
 ROOT = Path(__file__).parent.parent
+PEERS = Path(sys.prefix, "peers")
 
 
 class Side:
@@ -24,13 +27,14 @@ class Side:
         self, peer: str, environment: dict[str, str] | None = None, checkout: Path = ROOT, **arguments: Any
     ) -> None:
         self.peer, self.arguments, self.environment = peer, arguments, environment or {}
-        self.instruction_set: str | None = None  # Known once its `with` block has ended.
+        self.engine = peer.split(".")[1]
+        self.instruction_set: str | None = None  # It is known once the side has finished.
         shared = {"OMP_NUM_THREADS": str(arguments["threads"]), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         self.process = subprocess.Popen(
             [sys.executable, "-m", __name__, peer], cwd=checkout, env=os.environ | shared | self.environment,
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
         )  # fmt: skip
-        self.call("__init__", **arguments)
+        self.load_seconds: float | None = self.call("__init__", **arguments)  # This leaves out start-up and imports.
 
     def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         print(json.dumps([method, arguments, keywords]), file=self.process.stdin, flush=True)
@@ -45,20 +49,29 @@ class Side:
         if self.process.poll() is None:
             self.process.communicate()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: object, *_: object) -> None:
+    def finish(self) -> None:
+        """Close it after asking for its instruction set, which comes last so that no start-up time includes it."""
         try:
-            if error is None and self.process.poll() is None:  # Asked last, so that no start-up time includes it.
+            if self.process.poll() is None:
                 self.instruction_set = self.call("instruction_set")
         finally:
             self.close()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self.close() if error else self.finish()
+
+
+def library_version(name: str) -> str | None:
+    """The version of a library in this environment or in a peer's folder of that name, if it is installed."""
+    return next((each.version for each in distributions(name=name, path=[str(PEERS / name), *sys.path])), None)
+
 
 def with_libraries(name: str) -> dict[str, str]:
     """The environment of a peer that has libraries of its own."""
-    if not (path := Path(sys.prefix, "peers", name)).is_dir():
+    if not (path := PEERS / name).is_dir():
         raise RuntimeError(f"{path} is missing: `make bench` installs it")
     return {"PYTHONPATH": str(path)}
 
@@ -71,7 +84,9 @@ def _serve(peer: str) -> None:
     instance = kind.__new__(kind)
     for line in sys.stdin:
         method, arguments, keywords = json.loads(line)
-        print(json.dumps(getattr(instance, method)(*arguments, **keywords)), file=replies, flush=True)
+        start = perf_counter()
+        result = getattr(instance, method)(*arguments, **keywords)
+        print(json.dumps(perf_counter() - start if method == "__init__" else result), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,10 @@ PAUSE = 0.25  # Seconds. The last side's threads spin for up to 0.2 s before the
 TIMES = ("s", "ms")
 
 
+def pause() -> None:
+    time.sleep(PAUSE)
+
+
 def take_turns(sides: Mapping[str, Callable[[int], Result]], rounds: int) -> dict[str, list[Result]]:
     """Call each side with the round's number. Round 0 warms up and is dropped; each round has another order."""
     names = list(sides)
@@ -18,7 +22,7 @@ def take_turns(sides: Mapping[str, Callable[[int], Result]], rounds: int) -> dic
     for turn in range(rounds + 1):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            time.sleep(PAUSE if turn else 0)
+            pause()
             results[name].append(sides[name](turn))
     return {name: values[1:] for name, values in results.items()}
 

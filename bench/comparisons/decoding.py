@@ -1,159 +1,127 @@
-"""Plain decoding and prefill."""
+"""Plain decoding, prefill and batches, beside the peers and the limits of the machine."""
 
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from statistics import median
-from time import perf_counter
 
-import torch
-
-from bench.contest import Contest, comparison
-from bench.material import MODELS, folder
-from bench.peers.huggingface import Transformers
-from bench.peers.ours import Lockstep
-from bench.sides import with_libraries
+from bench.contest import SPEED, Contest, comparison, share
+from bench.costs import prefill_products, step_bytes
+from bench.material import HEADLINE
+from bench.sides import Side
 from bench.turns import Figure, take_turns
-from lockstep.apps.bench.bandwidth import read_bandwidth
-from lockstep.apps.bench.internals import Shape, fused_sampler
 
-SPEED = "tokens/s"
+Sides = Mapping[str, Side]
+
+# Each group of our formats runs in the same rounds as these file types of llama.cpp's.
+FILE_TYPES = {("exact",): ("F16",), ("int8", "int6"): ("Q8_0",), ("int4",): ("Q4_0", "Q4_K_S")}
+CONTEXT, PREFILL, BATCH = 16, 256, 8
+SMALLER_MICRO_BATCH = [{"micro_batch": 128}]
 
 
-@comparison(*MODELS)
+def race_decoding(contest: Contest, ours: Sides, peers: Sides, new: int, target: float | None) -> Iterator[Figure]:
+    """Each of `ours` beside each peer, and as a share of the read rate, of which `target` is the least."""
+    speed = contest.decode_speed(CONTEXT, new)
+    turns = {name: contest.with_limit("read", speed, side) for name, side in ours.items()}
+    results = take_turns(turns | {name: partial(speed, side) for name, side in peers.items()}, contest.rounds)
+    for name, side in ours.items():
+        for peer in peers:
+            yield Figure(f"Decode, {name}", SPEED, [rate for rate, _ in results[name]], peer, results[peer])
+        size = step_bytes(contest.model, side.call("stats"), CONTEXT + new / 2)
+        yield share(f"Read in decoding, {name}", "read", results[name], size, target)
+
+
+def race_prefill(contest: Contest, weights: str, peers: Sides, length: int = PREFILL) -> Iterator[Figure]:
+    """Lockstep beside each peer, and as a share of the peak rate of its kind of products."""
+    speed, ours, limit = contest.prefill_speed(length), contest.shared(weights), "int8"
+    # Without VNNI the target for quantised weights is an earlier commit's speed, which `bench.regression` checks.
+    target = 0.65 if ours.call("stats")["isa"] in ("avx512", "avx-vnni") else None
+    if weights == "exact":
+        limit, target = "float32", 0.75
+    turns = {weights: contest.with_limit(limit, speed, ours)}
+    results = take_turns(turns | {name: partial(speed, side) for name, side in peers.items()}, contest.rounds)
+    for peer in peers:
+        speeds = [rate for rate, _ in results[weights]]
+        yield Figure(f"Prefill of {length}, {weights}", SPEED, speeds, peer, results[peer])
+    cost, measure = prefill_products(contest.model, length) / length, f"Products in prefill of {length}, {weights}"
+    yield share(measure, limit, results[weights], cost, target if contest.model == HEADLINE else None)
+
+
+def llama_cpp_for_prefill(contest: Contest, *file_types: str, length: int = PREFILL) -> dict[str, Side]:
+    speed, changes = contest.prefill_speed(length), SMALLER_MICRO_BATCH * (length > 128)
+    return {f"llama.cpp {name}": contest.llama_cpp(name, f"prefill of {length}", speed, changes) for name in file_types}
+
+
+def _close(peers: Sides) -> None:
+    for side in peers.values():
+        side.finish()
+
+
+@comparison(HEADLINE, "135M")
 def decode(contest: Contest) -> Iterator[Figure]:
-    """Batch 1 with exact weights, beside llama.cpp F16 and the memory's read bandwidth."""
-    speed, ours = contest.decode_speed(), contest.lockstep()
-    peer = contest.llama_cpp("F16", speed)
-    sides = {"ours": partial(speed, ours), "peer": partial(speed, peer)}
-    sides["memory"] = lambda _: read_bandwidth(torch.device("cpu"), contest.threads)
-    results = take_turns(sides, contest.rounds)
-    yield Figure("Decode, exact", SPEED, results["ours"], "llama.cpp F16", results["peer"], 1.3)
-    size = ours.call("stats")["packed_weight_bytes"] * Shape.of(folder(contest.model)).share_read()
-    read, best = [rate * size / 1e9 for rate in results["ours"]], [max(results["memory"]) / 1e9] * contest.rounds
-    yield Figure("Weights read in decoding, exact", "GB/s", read, "best read loop", best, 0.75)
+    """Batch 1 in every format, beside llama.cpp and the read rate."""
+    for formats, file_types in FILE_TYPES.items():
+        peers = {f"llama.cpp {name}": contest.llama_cpp(name) for name in file_types}
+        ours = {weights: contest.shared(weights) for weights in formats}
+        yield from race_decoding(contest, ours, peers, 96 if contest.model == "135M" else 24, 0.9)
+        _close(peers)
 
 
-@comparison("135M")
+@comparison(HEADLINE, "135M", rounds=3)
+def prefill(contest: Contest) -> Iterator[Figure]:
+    """256 tokens in exact weights, int8 and int4, beside llama.cpp, transformers, CTranslate2 and the peak rates."""
+    for (weights, *_), file_types in FILE_TYPES.items():
+        peers = {}
+        if weights == "exact":
+            side = contest.fastest_transformers("prefill", contest.prefill_speed(64))
+            peers[f"transformers {side.arguments['dtype']}"] = side
+        elif weights == "int8":
+            peers["CTranslate2 int8"] = contest.ctranslate2("int8", "prefill", contest.prefill_speed(PREFILL))
+        peers = llama_cpp_for_prefill(contest, *file_types) | peers
+        yield from race_prefill(contest, weights, peers)
+        _close(peers)
+
+
+@comparison(HEADLINE, "135M", rounds=3)
+def batch(contest: Contest) -> Iterator[Figure]:
+    """Eight requests at once in int8 and int4, beside llama.cpp and CTranslate2."""
+    speed, trial = contest.throughput(BATCH, 4, 48 if contest.model == "135M" else 20), contest.throughput(BATCH, 2, 6)
+    for weights, name in ("int8", "Q8_0"), ("int4", "Q4_0"):
+        peers = {f"llama.cpp {name}": contest.llama_cpp(name, "batch", trial, [{"unified": True}], sequences=BATCH)}
+        if weights == "int8":
+            peers["CTranslate2 int8"] = contest.ctranslate2("int8", "batch", trial)
+        beside = {name: (side, None) for name, side in peers.items()}
+        yield from contest.against(f"Decode, batch {BATCH}, {weights}", SPEED, speed, contest.shared(weights), beside)
+        _close(peers)
+
+
+@comparison("8B-shape", rounds=3)
+def large(contest: Contest) -> Iterator[Figure]:
+    """Decoding and a short prefill in four bits, beside llama.cpp Q4_0 and the limits. Lockstep also runs that file."""
+    from bench.peers.gguf_files import gguf_file
+
+    with contest.llama_cpp("Q4_0") as peer, contest.lockstep(model=str(gguf_file(contest.model, "Q4_0"))) as on_file:
+        ours = {"int4": contest.shared("int4"), "Q4_0 file": on_file}
+        yield from race_decoding(contest, ours, {"llama.cpp Q4_0": peer}, 12, None)
+    yield from race_prefill(contest, "int4", llama_cpp_for_prefill(contest, "Q4_0", length=64), 64)
+
+
+@comparison("135M", rounds=3)
+def mistral_rs(contest: Contest) -> Iterator[Figure]:
+    """Decoding and prefill in int8 and int4, beside mistral.rs."""
+    work = {"Decode": contest.decode_speed(CONTEXT, 32), "Prefill of 64": contest.prefill_speed(64)}
+    for weights, types in ("int8", ["Q8_0"]), ("int4", ["Q4_0", "Q4K"]):
+        with contest.mistral_rs(types, contest.decode_speed(4, 8)) as peer:
+            for measure, speed in work.items():
+                peers = {f"mistral.rs {peer.arguments['weights']}": (peer, None)}
+                yield from contest.against(f"{measure}, {weights}", SPEED, speed, contest.shared(weights), peers)
+
+
+@comparison("135M", by_name=True)
 def pytorch(contest: Contest) -> Iterator[Figure]:
-    """Batch 1 with exact weights, beside transformers in each mode, torchtune and CTranslate2."""
-    speed, peers = contest.decode_speed(32, 32), {}
+    """Batch 1 with exact weights, beside transformers in each of its modes."""
+    peers = {}
     for dtype in ("float32", "bfloat16"):
         peers[f"transformers eager {dtype}"] = contest.transformers(dtype), 4
         peers[f"transformers compiled {dtype}"] = contest.transformers(dtype, compiled=True), 4
-    if contest.config["model_type"] == "llama":
-        # Decoding is bound by memory reads, so the narrower type is its faster one.
-        side = contest.side("tune.Torchtune", with_libraries("torchtune"), dtype="bfloat16", capacity=64)
-        peers["torchtune compiled bfloat16"] = side, None
-    for weights in ("float32", "int8"):
-        peers[f"CTranslate2 {weights}"] = contest.ctranslate2(weights, speed), None
-    yield from contest.against("Decode, exact", SPEED, speed, contest.lockstep(), peers)
-
-
-@comparison(*MODELS)
-def context(contest: Contest) -> Iterator[Figure]:
-    """Batch 1 with int8 after 2,000 tokens, or as many as the model allows, beside llama.cpp Q8_0."""
-    length = min(2000, contest.max_positions - 48)
-    speed = contest.decode_speed(length, 48)
-    peers = {"llama.cpp Q8_0": (contest.llama_cpp("Q8_0", speed, capacity=length + 48), 1.3)}
-    yield from contest.against(f"Decode at {length:,} tokens, int8", SPEED, speed, contest.lockstep("int8"), peers)
-
-
-@comparison(*MODELS)
-def batch(contest: Contest) -> Iterator[Figure]:
-    """Eight requests at once with int8, beside CTranslate2 int8."""
-    speed = contest.throughput(8, 8, 64)
-    peers = {"CTranslate2 int8": (contest.ctranslate2("int8", speed), 2)}
-    yield from contest.against("Decode, batch 8, int8", SPEED, speed, contest.lockstep("int8"), peers)
-
-
-@comparison(*MODELS)
-def prefill(contest: Contest) -> Iterator[Figure]:
-    """512 tokens: exact beside transformers float32, and int8 beside CTranslate2 int8."""
-    speed = contest.prefill_speed(512)
-    peers = {"transformers float32": (contest.transformers(), 1)}
-    yield from contest.against("Prefill of 512, exact", SPEED, speed, contest.lockstep(), peers)
-    peers = {"CTranslate2 int8": (contest.ctranslate2("int8", speed), 1)}
-    yield from contest.against("Prefill of 512, int8", SPEED, speed, contest.lockstep("int8"), peers)
-
-
-@comparison("135M")
-def replay(contest: Contest) -> Iterator[Figure]:
-    """`compile="replay"` beside `compile="aot"`, at batch 1 and 8."""
-    for weights in ("exact", "int8"):
-        with contest.lockstep(weights, compile="replay") as ours, contest.lockstep(weights, compile="aot") as aot:
-            for size, speed in ((1, contest.decode_speed()), (8, contest.throughput(8, 8, 48))):
-                measure = f"Replay, batch {size}, {weights}"
-                yield from contest.against(measure, SPEED, speed, ours, {'compile="aot"': (aot, 0.97)})
-
-
-@comparison("135M")
-def generic(contest: Contest) -> Iterator[Figure]:
-    """The kernels for a CPU that has none of the other instruction sets, beside this CPU's own."""
-    for weights in ("exact", "int8"):
-        ours, peer = contest.lockstep(weights, environment={"LOCKSTEP_ISA": "generic"}), contest.lockstep(weights)
-        measure, peers = f"Decode with the generic kernels, {weights}", {"this CPU's kernels": (peer, None)}
-        yield from contest.against(measure, SPEED, contest.decode_speed(8, 16), ours, peers)
-
-
-@comparison(*MODELS)
-def capacity(contest: Contest) -> Iterator[Figure]:
-    """A cache of 8,192 tokens, or as many as the model allows, beside one of 256, at the same live length."""
-    most = min(8192, contest.max_positions)
-    large, small = (contest.lockstep("int8", max_seq_len=size) for size in (most, 256))
-    measure = f"Decode with capacity {most:,}, int8"
-    yield from contest.against(measure, SPEED, contest.decode_speed(new=128), large, {"capacity 256": (small, 0.95)})
-
-
-@comparison("135M")
-def neighbour(contest: Contest) -> Iterator[Figure]:
-    """Decoding while another process spins on one core. Threads that wait for each other then get half the time."""
-    speed, ours = contest.decode_speed(new=128), contest.lockstep("int8")
-
-    def crowded(turn: int) -> float:
-        with subprocess.Popen(
-            [sys.executable, "-c", "print(flush=True)\nwhile True: pass"], stdout=subprocess.PIPE
-        ) as spinner:
-            try:
-                if hasattr(os, "sched_setaffinity"):
-                    os.sched_setaffinity(spinner.pid, {min(os.sched_getaffinity(0))})
-                spinner.stdout.readline()
-                return speed(ours, turn)
-            finally:
-                spinner.kill()
-
-    results = take_turns({"crowded": crowded, "alone": partial(speed, ours)}, contest.rounds)
-    yield Figure("Decode beside a busy process, int8", SPEED, results["crowded"], "alone", results["alone"], 0.4)
-
-
-@comparison("135M")
-def sampler(contest: Contest) -> Iterator[Figure]:
-    """One row of 151,936 random logits, beside transformers' warpers and `torch.multinomial`. No model runs."""
-    from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-
-    contest.ran_in_process(Lockstep, Transformers)
-    # Made beforehand, since PyTorch's threads spin for a while afterwards and would take a core from the next side.
-    rows = 3 * torch.randn(contest.rounds + 1, 20, 1, 151_936, generator=torch.Generator().manual_seed(0))
-
-    def milliseconds(draw: Callable, turn: int) -> float:
-        times = []
-        for logits in rows[turn]:
-            start = perf_counter()
-            draw(logits)
-            times.append(perf_counter() - start)
-        return 1e3 * median(times)
-
-    def warp_and_draw(warpers: LogitsProcessorList, logits: torch.Tensor) -> torch.Tensor:
-        return torch.multinomial(warpers(None, logits).softmax(1), 1)
-
-    for name, settings, warper in (
-        ("top-k 50", {"top_k": 50}, TopKLogitsWarper(50)),
-        ("top-p 0.9", {"top_p": 0.9}, TopPLogitsWarper(0.9)),
-    ):
-        ours = fused_sampler(1, torch.device("cpu"), contest.threads, temperature=0.8, **settings)
-        theirs = partial(warp_and_draw, LogitsProcessorList([TemperatureLogitsWarper(0.8), warper]))
-        sides = {"ours": partial(milliseconds, ours), "theirs": partial(milliseconds, theirs)}
-        results = take_turns(sides, contest.rounds)
-        yield Figure(f"Sampling of 152k, {name}", "ms", results["ours"], "transformers", results["theirs"], 20)
+    for side, _ in peers.values():  # A static cache is sized by the first request, and a longer one compiles anew.
+        side.call("generate", contest.passages(32), 32)
+    yield from contest.against("Decode, exact", SPEED, contest.decode_speed(32, 32), contest.shared(), peers)

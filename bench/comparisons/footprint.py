@@ -1,4 +1,4 @@
-"""Start-up time and memory."""
+"""Loading, start-up time and memory."""
 
 import subprocess
 import sys
@@ -10,10 +10,11 @@ from pathlib import Path
 from time import perf_counter
 
 from bench.contest import Contest, comparison
-from bench.material import MODELS, folder
+from bench.costs import cache_bytes
+from bench.material import HEADLINE, converted, folder
 from bench.sides import ROOT, Side
 from bench.turns import Figure, take_turns
-from lockstep.apps.bench.internals import Shape
+from lockstep import save_quantized
 
 Launch = Callable[..., Side]
 
@@ -25,19 +26,49 @@ def _seconds_from_launch(contest: Contest, launch: Launch, new: int, turn: int) 
         return perf_counter() - start
 
 
-@comparison(*MODELS)
+@comparison(HEADLINE, rounds=3)
+def load(contest: Contest) -> Iterator[Figure]:
+    """To the first token: a saved int8 folder beside llama.cpp's Q8_0 file, and int8 from bf16 beside exact weights."""
+    from bench.peers.gguf_files import gguf_file
+
+    def seconds(launch: Launch, turn: int) -> tuple[float, float]:
+        """The time from the call that loads, and the time from the start of the process."""
+        prompts, start = contest.passages(2, 1, turn), perf_counter()
+        with launch() as side:
+            return side.load_seconds + side.call("generate", prompts, 1)["total"], perf_counter() - start
+
+    gguf_file(contest.model, "Q8_0")
+    if not (saved := converted(contest.model, "saved-int8")).exists():
+        save_quantized(folder(contest.model), saved, weights="int8")
+    launches = {
+        "saved int8": partial(contest.lockstep, model=str(saved)),
+        # Its defaults map the file, which is its quickest way to a first token.
+        "llama.cpp Q8_0": partial(contest.side, "llamacpp.LlamaCpp", weights="Q8_0", capacity=256),
+        "int8 from bf16": partial(contest.lockstep, "int8"),
+        "exact": contest.lockstep,
+    }
+    results = take_turns({name: partial(seconds, launch) for name, launch in launches.items()}, contest.rounds)
+    for name, peer, target in ("saved int8", "llama.cpp Q8_0", 1), ("int8 from bf16", "exact", 0.5):
+        (ours, ours_whole), (theirs, theirs_whole) = (
+            map(list, zip(*results[each], strict=True)) for each in (name, peer)
+        )
+        yield Figure(f"Load to first token, {name}", "s", ours, peer, theirs, target)
+        yield Figure(f"Process start to first token, {name}", "s", ours_whole, peer, theirs_whole)
+
+
+@comparison("135M", rounds=3)
 def start(contest: Contest) -> Iterator[Figure]:
     """From process start to the first token with the kernels on disk, beside transformers eager."""
     # transformers is quickest in the checkpoint's own type, which it maps without a copy.
     launches = {"ours": contest.lockstep, "theirs": partial(contest.transformers, _own_dtype(contest))}
     sides = {name: partial(_seconds_from_launch, contest, launch, 1) for name, launch in launches.items()}
-    results = take_turns(sides, min(contest.rounds, 3))
+    results = take_turns(sides, contest.rounds)
     yield Figure(
         "Process start to first token, cached", "s", results["ours"], "transformers eager", results["theirs"], 1
     )
 
 
-@comparison("135M", "360M")
+@comparison("135M", by_name=True)
 def cold_start(contest: Contest) -> Iterator[Figure]:
     """The same with empty caches: a wheel and a checkout beside transformers eager, then both sides compiled."""
     eager = partial(contest.transformers, _own_dtype(contest))
@@ -79,7 +110,7 @@ def _own_dtype(contest: Contest) -> str:
     return contest.config.get("dtype") or contest.config.get("torch_dtype") or "float32"
 
 
-@comparison(*MODELS)
+@comparison("135M")
 def memory(contest: Contest) -> Iterator[Figure]:
     """Resident memory beyond `import torch` after a request of 512 tokens, beside the weights and the cache."""
     script = "import psutil, torch; print(psutil.Process().memory_info().rss)"
@@ -88,19 +119,8 @@ def memory(contest: Contest) -> Iterator[Figure]:
         with contest.lockstep(weights) as ours:
             ours.call("generate", contest.passages(448), 64)
             stats, used = ours.call("stats"), ours.resident_megabytes() - baseline
-        cache = 512 * Shape.of(folder(contest.model)).cache_values() * (4 if stats["cache_dtype"] == "fp32" else 2)
+        cache = cache_bytes(contest.model, stats, 512)
         needed, allowed = (stats["weight_bytes"] + cache) / 1e6, (1.25 * stats["weight_bytes"] + cache) / 1e6
         yield Figure(
             f"Resident memory, {weights}", "MB", [used], "weights + cache", [needed], at_most=round(allowed / needed, 3)
         )
-
-
-@comparison("135M")
-def growth(contest: Contest) -> Iterator[Figure]:
-    """Resident memory after 20,480 tokens a round, beside that after the first requests."""
-    ours, work, sizes = contest.lockstep("int8"), contest.throughput(8, 32, 128), []
-    for turn in range(2 + 20 * contest.rounds):
-        work(ours, turn)
-        sizes.append(ours.resident_megabytes())
-    measure = f"Resident memory after {20_480 * contest.rounds:,} more tokens, int8"
-    yield Figure(measure, "MB", sizes[-1:], "after 2,048 tokens", sizes[1:2], at_most=1.02)

@@ -1,11 +1,10 @@
-"""Quantised weights: what each format loses, how fast it decodes, and GGUF files beside llama.cpp."""
+"""Quantised weights: what each format loses, and GGUF files beside llama.cpp."""
 
 from collections.abc import Iterator
 
 from bench.calibrated import calibrated
-from bench.comparisons.decoding import SPEED
-from bench.contest import Contest, comparison
-from bench.material import MODELS, folder
+from bench.contest import SPEED, Contest, comparison
+from bench.material import HEADLINE, folder
 from bench.peers.ours import Lockstep
 from bench.quality import Judge
 from bench.turns import Figure
@@ -26,23 +25,10 @@ FILE_TYPES = {
 }  # fmt: skip
 
 
-@comparison(*MODELS, "1.7B")
-def quantized(contest: Contest) -> Iterator[Figure]:
-    """Batch 1 with int8, int6 and int4, beside llama.cpp Q8_0 and Q4_0."""
-    is_large = contest.model == "1.7B"
-    speed = contest.decode_speed(new=32 if is_large else 128)
-    for weights, theirs in ("int8", "Q8_0"), ("int6", "Q8_0"), ("int4", "Q4_0"):
-        target = 1.7 if weights == "int6" else None if is_large else 1.5
-        with contest.llama_cpp(theirs, speed) as peer, contest.lockstep(weights) as ours:
-            yield from contest.against(
-                f"Decode, {weights}", SPEED, speed, ours, {f"llama.cpp {theirs}": (peer, target)}
-            )
-
-
-@comparison("135M", "360M", "1.7B")
+@comparison(HEADLINE, "135M", "360M", by_name=True)
 def quality(contest: Contest) -> Iterator[Figure]:
     """The KL divergence and the size of each format, with and without calibration, beside llama.cpp's."""
-    judge, targets = _judge(contest), QUALITY_TARGETS + LARGE_TARGETS * (contest.model == "1.7B")
+    judge, targets = _judge(contest), QUALITY_TARGETS + LARGE_TARGETS * (contest.model == HEADLINE)
     for (name, theirs), (most_kl, most_bytes) in {target[:2]: target[2:] for target in targets}.items():
         ours, peer, beside = (
             judge.lockstep(*_source(contest.model, name)),
@@ -52,28 +38,28 @@ def quality(contest: Contest) -> Iterator[Figure]:
         yield Figure(f"Mean KL, {name}", "nats", [ours.kl], beside, [peer.kl], at_most=most_kl)
         if most_bytes:
             yield Figure(f"Weights, {name}", "bytes", [ours.bytes], beside, [peer.bytes], at_most=most_bytes)
-    for weights in ("int6", "int4") * (contest.model == "1.7B"):
+    for weights in ("int6", "int4") * (contest.model == HEADLINE):
         yield Figure(
             f"Calibrating, {weights}", "s", [calibrated(contest.model, weights).seconds], "20 minutes", [1200], 1
         )
 
 
-@comparison("1.7B")
+@comparison(HEADLINE, by_name=True)
 def frontier(contest: Contest) -> Iterator[Figure]:
     """Speed and KL divergence for every format of both engines, all in the same rounds. It is drawn as one plot."""
     judge, speed = _judge(contest), contest.decode_speed(new=24)
     errors = {name: judge.llama_cpp(name).kl for name in FILE_TYPES}
     own = [*dict.fromkeys(FILE_TYPES.values()), "int6, calibrated", "int4, calibrated"]
     errors |= {name: judge.lockstep(*_source(contest.model, name)).kl for name in own}
-    sides = {name: contest.llama_cpp(name, speed) for name in FILE_TYPES}
-    speeds = contest.race(speed, sides | {name: contest.lockstep(name) for name in set(FILE_TYPES.values())})
+    sides = {name: contest.llama_cpp(name) for name in FILE_TYPES}
+    speeds = contest.race(speed, sides | {name: contest.shared(name) for name in set(FILE_TYPES.values())})
     for theirs, weights in FILE_TYPES.items():
         for name in (name for name in own if name.startswith(weights)):  # Calibration changes only the codes.
             yield Figure(name, SPEED, speeds[weights], theirs, speeds[theirs])
             yield Figure(name, "nats", [errors[name]], theirs, [errors[theirs]])
 
 
-@comparison("1.7B")
+@comparison(HEADLINE, by_name=True)
 def gguf(contest: Contest) -> Iterator[Figure]:
     """Batch 1 on llama.cpp's own files, beside llama.cpp."""
     from bench.peers.gguf_files import gguf_file
@@ -81,7 +67,7 @@ def gguf(contest: Contest) -> Iterator[Figure]:
     speed = contest.decode_speed(new=24)
     for name in FILE_TYPES:
         file = str(gguf_file(contest.model, name))
-        with contest.llama_cpp(name, speed) as peer, contest.lockstep(model=file) as ours:
+        with contest.llama_cpp(name) as peer, contest.lockstep(model=file) as ours:
             peers = {f"llama.cpp {name}": (peer, 1.2)}
             yield from contest.against(f"Decode, {name} file", SPEED, speed, ours, peers)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import llama_cpp
 
-from bench.material import converted, folder
+from bench.material import WEIGHTLESS, converted, folder
 
 
 def gguf_file(model: str, weights: str) -> Path:
@@ -15,7 +15,11 @@ def gguf_file(model: str, weights: str) -> Path:
     if path.exists():
         return path
     partial = path.with_suffix(".partial")
-    if weights == "F16":  # In another process, to keep torch and its OpenMP runtime out of llama.cpp's.
+    if model in WEIGHTLESS:
+        if weights != "Q4_0":
+            raise ValueError(f"{model} has random weights only as Q4_0, not as {weights}")
+        subprocess.run([sys.executable, "-m", "bench.peers.gguf_random", model, partial], check=True)
+    elif weights == "F16":  # In another process, to keep torch and its OpenMP runtime out of llama.cpp's.
         subprocess.run([sys.executable, "-m", "bench.peers.gguf_writer", folder(model), partial], check=True)
     else:
         params = llama_cpp.llama_model_quantize_default_params()

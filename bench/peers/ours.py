@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bench.material import source
+from bench.material import WEIGHTLESS, folder, source
 from lockstep import Engine, SamplingParams
 from lockstep.kernels.cpu.loading import loaded_isa
 
@@ -16,8 +16,13 @@ GREEDY = SamplingParams(temperature=0, ignore_eos=True)
 
 class Lockstep:
     def __init__(self, model: str, threads: int, reuse: bool = False, draft: str | None = None, **options: Any) -> None:
+        checkpoint: Any = source(model)
+        if model in WEIGHTLESS:
+            from lockstep.apps.bench.internals import open_model
+
+            checkpoint = open_model(folder(model) / "config.json", torch.device("cpu"), options["weights"])
         self.engine = Engine.load(
-            source(model), device="cpu", backend="cpu", threads=threads, enable_prefix_caching=reuse,
+            checkpoint, device="cpu", backend="cpu", threads=threads, enable_prefix_caching=reuse,
             draft=draft and source(draft), **options,
         )  # fmt: skip
 
@@ -28,20 +33,10 @@ class Lockstep:
     def stats(self) -> dict[str, Any]:
         return self.engine.stats()
 
-    def peak_megabytes(self) -> float:
-        from lockstep.apps.bench.meters import peak_memory
-
-        return peak_memory(torch.device("cpu")) / 1e6
-
-    def generate(self, prompts: list, new: int, samples: int = 0, beams: int = 0, dola: str | None = None) -> dict:
-        params, start = (
-            replace(GREEDY, max_tokens=new, temperature=float(samples > 0), dola_layers=dola),
-            perf_counter(),
-        )
-        if beams:
-            completions = self.engine.beam_search(prompts[0], params, beams)[:1]
-        else:
-            completions = self.engine.generate_batch(prompts, params, n=samples or 1)
+    def generate(self, prompts: list, new: int, **settings: Any) -> dict:
+        """`settings` are fields of `SamplingParams`."""
+        params, start = replace(GREEDY, max_tokens=new, **settings), perf_counter()
+        completions = self.engine.generate_batch(prompts, params)
         total = perf_counter() - start
         if error := next((each.error for each in completions if each.error), None):
             raise error
@@ -62,17 +57,6 @@ class Lockstep:
         if not microseconds or len(microseconds) % steps:
             raise RuntimeError(f"the profiler saw {len(microseconds)} calls of {op} in {steps} steps")
         return sum(microseconds) / steps / 1e6
-
-    def choose(self, context: list[int], choices: list[list[int]]) -> dict:
-        start = perf_counter()
-        scores = [score.total for score in self.engine.choose(context, choices)]
-        return {"total": perf_counter() - start, "scores": scores}
-
-    def perplexity(self, ids: list[int], window: int) -> float:
-        """Seconds."""
-        start = perf_counter()
-        self.engine.perplexity(ids, window, stride=window)
-        return perf_counter() - start
 
     def type_keys(self, prompts: list[list[int]], interval: float, budget: float) -> list[float]:
         """The seconds from each key press to its first token. Generation goes on until the next press."""

@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from bench.material import MODELS, passages
+from bench.material import HUB_NAMES, passages
 from lockstep import Engine, SamplingParams
 
 pytestmark = pytest.mark.hub
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.hub
 @pytest.fixture(scope="module", params=["exact-eager", "exact-aot", "exact-replay", "int8-replay", "int4-replay"])
 def engine(request):
     weights, mode = request.param.split("-")
-    with Engine.load(MODELS["135M"], weights=weights, compile=mode, enable_prefix_caching=False) as engine:
+    with Engine.load(HUB_NAMES["135M"], weights=weights, compile=mode, enable_prefix_caching=False) as engine:
         yield engine
 
 

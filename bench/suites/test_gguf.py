@@ -11,11 +11,12 @@ from transformers import AutoModelForCausalLM
 pytest.importorskip("llama_cpp", reason="needs the bench extra")
 
 from bench import material
-from bench.comparisons.layers import active_bytes
 from bench.peers.gguf_files import gguf_file
+from bench.peers.gguf_random import write_random_q4_0
 from bench.peers.gguf_writer import write_f16
 from bench.peers.llamacpp import LlamaCpp
 from bench.random_checkpoints import write_random_checkpoint
+from lockstep import load_model
 
 SIZES = {"vocab_size": 160, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -105,10 +106,21 @@ def test_another_family_is_refused(write):
         write(SIZES | HEADS | {"model_type": "olmo"})
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_active_bytes_are_those_of_the_tensors_that_a_step_reads(write, tied):
-    """Q8_0 takes as many bytes as int8, so its file gives the size of each tensor."""
-    config = GRANITE | {"tie_word_embeddings": tied}
-    sizes = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(gguf_file(write(config), "Q8_0")).tensors}
-    read = sum(size * 2 // 6 if "_exps" in name else size for name, size in sizes.items())
-    assert active_bytes(config, sum(sizes.values())) == read - (0 if tied else sizes["token_embd.weight"])
+@pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_sequence_of_a_batch_gets_its_own_tokens(write, name, unified):
+    model, prompts = write(CONFIGS[name]), [IDS[:5], IDS[10:19], IDS[30:31]]
+    peer = LlamaCpp(model, 1, "F16", sequences=3, unified=unified, mmap=False)
+    peer.generate(prompts[::-1], 2)
+    for prompt, tokens in zip(prompts, peer.generate(prompts, 4)["tokens"], strict=True):
+        assert tokens == expected_logits(model, prompt + tokens[:-1])[len(prompt) - 1 :].argmax(1).tolist()
+
+
+def test_both_engines_read_a_file_of_random_blocks_alike(tmp_path, monkeypatch):
+    monkeypatch.setattr(material, "CACHE", tmp_path)
+    config = json.loads(material.RANDOM_MODELS["8B-shape"].read_bytes()) | SIZES | HEADS | {"hidden_size": 256}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_random_q4_0(str(tmp_path), path := material.converted(str(tmp_path), "Q4_0.gguf"))
+    ours = load_model(path)(torch.tensor([IDS]))[0]
+    assert 0.5 < ours.std() < 2  # Activations keep an ordinary size, so no denormal changes a timing.
+    assert errors(LlamaCpp(str(tmp_path), 1, "Q4_0"), ours).median() < 0.05

@@ -2,16 +2,19 @@
 
 import asyncio
 import json
-from contextlib import nullcontext
+import math
+from contextlib import ExitStack, closing, nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from bench import material, results, turns
-from bench.contest import Contest
+from bench import costs, material, results, trials, turns
+from bench.contest import Contest, share
 from bench.peers.gguf_writer import Conversion, as_type, write_f16
+from bench.peers.machine import Machine
 from bench.turns import Figure, take_turns
 from examples.autocomplete import Autocomplete
 from lockstep import Engine, SamplingParams, load_model
@@ -19,6 +22,7 @@ from lockstep.apps.bench import meters, samplers
 from lockstep.apps.bench.bandwidth import read_bandwidth
 from lockstep.apps.bench.internals import Shape, open_model
 from lockstep.apps.bench.report import as_text
+from lockstep.kernels.cpu.loading import allowed_isas
 from tests.apps.commands import QUICK, run
 from tests.checkpoints import FAMILIES, VOCAB_SIZE
 from tests.extras import needs
@@ -196,12 +200,70 @@ def test_figures_of_two_processors_with_one_name_do_not_merge(tmp_path, monkeypa
         merge_on("26")
 
 
-def test_both_sides_score_the_same_choices_and_say_their_instruction_sets(tiny):
-    context, choices = list(range(5, 25)), [[1, 2, 3], [4, 5, 6]]
-    with Contest(str(tiny().folder), 1, 1, "eager") as contest:
-        ours, theirs = (side.call("choose", context, choices) for side in (contest.lockstep(), contest.transformers()))
-    assert theirs["scores"] == pytest.approx(ours["scores"], abs=1e-3)
+def test_both_sides_decode_the_same_tokens_and_a_shared_engine_outlives_its_contest(tiny):
+    prompts, kept = [list(range(5, 25))], {}
+    with Contest(str(tiny().folder), 1, 1, "eager", kept) as contest:
+        ours = contest.shared()
+        expected = contest.transformers().call("generate", prompts, 4)["tokens"]
     assert contest.instruction_sets.keys() == {"Lockstep", "Transformers"}
+    with closing(ours), Contest(str(tiny().folder), 1, 1, "eager", kept) as contest:
+        assert contest.shared() is ours and ours.call("generate", prompts, 4)["tokens"] == expected
+
+
+def test_a_trial_keeps_the_changes_that_win_and_is_run_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "PAUSE", 0)
+    started = []
+
+    def start(a, b):
+        started.append(Mock(speed=10 + 3 * a - b))
+        return started[-1]
+
+    def find():
+        changes = [{"a": 1}, {"b": 1}, {"a": 0}, {"b": -1}]
+        return trials.best_settings(start, lambda side, turn: side.speed, {"a": 0, "b": 0}, changes)
+
+    assert [trials.remembered(tmp_path / "trials.json", "key", find) for _ in range(2)] == [{"a": 1, "b": -1}] * 2
+    assert [(side.speed, side.close.call_count) for side in started] == [(10, 1), (13, 1), (12, 1), (14, 1)]
+
+
+def test_the_peak_loops_take_all_the_products_that_they_count():
+    if allowed_isas()[0].name == "generic":
+        pytest.skip("the generic kernels have no peak rate")
+    assert all(Machine(threads=2).rate(limit, seconds=0) > 0 for limit in ("float32", "int8"))  # A wrong sum raises.
+
+
+def test_a_share_is_of_the_limit_in_the_same_round():
+    figure = share("", "read", [(10, 40e9), (20, 80e9), (10, 80e9)], cost=2e9, target=0.9)
+    assert figure.ratios == [0.5, 0.5, 0.25] and figure.verdict == "missed"
+
+
+def test_prefill_counts_the_products_that_transformers_needs_for_one_token(tiny):
+    model, length = tiny().model, 10
+    config, products = model.config, []
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                is_late = name == "lm_head" or f"layers.{config.num_hidden_layers - 1}." in name
+                rows = 1 if is_late and not name.endswith(("k_proj", "v_proj")) else length
+                hook = lambda module, *_, rows=rows: products.append(rows * module.weight.numel())  # noqa: E731
+                hooks.enter_context(module.register_forward_hook(hook))
+        model(torch.arange(length)[None])
+    seen = (config.num_hidden_layers - 1) * sum(range(1, length + 1)) + length
+    attention = 2 * seen * config.num_attention_heads * config.head_dim
+    assert costs.prefill_products(str(tiny().folder), length) == pytest.approx(sum(products) + attention)
+
+
+@pytest.mark.parametrize("weights", ["exact", "int4"])
+def test_a_step_reads_all_bytes_but_the_embedding_and_then_the_cache(tmp_path, weights):
+    sizes = {"vocab_size": 2048, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+    config = json.loads(material.RANDOM_MODELS["8B-shape"].read_bytes()) | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    entries = open_model(tmp_path / "config.json", CPU, weights).entries
+    size = {name: math.prod(entry.shape) * entry.dtype.itemsize for name, entry in entries.items()}
+    stats = {"packed_weight_bytes": sum(size.values()), "weights": weights, "cache_dtype": "fp16"}
+    read = sum(value for name, value in size.items() if "embed_tokens" not in name)
+    cache = 1000 * 2 * 2 * 8 * 8 * 2  # Tokens, layers, keys and values, heads, their width, and bytes.
+    assert costs.step_bytes(str(tmp_path), stats, 1000) == pytest.approx(read + cache, rel=0.005)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -2,7 +2,7 @@
 
 import math
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ from lockstep.engine.runner.cuda_graphs import CudaRecorder
 from lockstep.engine.runner.modes import COMPILE_MODES
 from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
 from lockstep.kernels.cpu.build import find_compiler
+from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.ops.sample import sample
 from lockstep.models.checkpoint.folder import open_checkpoint
 from lockstep.models.checkpoint.gguf.files import is_gguf
@@ -23,6 +24,7 @@ from lockstep.models.config import Architecture
 from lockstep.models.families import read_architecture
 from lockstep.models.inventory import architecture_of
 from lockstep.models.random_weights import RandomCheckpoint, stored_shapes
+from lockstep.models.recipes import QUANTIZED_WEIGHTS, recipe
 from lockstep.models.storage import WEIGHTS
 from lockstep.support.checks import check_choice
 from lockstep.support.cores import set_torch_threads, usable_cores
@@ -80,8 +82,8 @@ class Shape:
     def parameters(self) -> int:
         return sum({each.names: math.prod(shape) for each, shape in stored_shapes(self.architecture).items()}.values())
 
-    def share_read(self, batch: int = 1) -> float:
-        """The share of the weights that a step reads. Of a table that is only looked up, it reads one row.
+    def share_read(self, batch: int = 1, weights: str = "exact") -> float:
+        """The share of the weights' bytes that a step reads. Of a table that is only looked up, it reads one row.
 
         Of a mixture it reads the chosen experts. The tokens of a `batch` are taken to choose those at random.
         """
@@ -89,9 +91,20 @@ class Shape:
         unread: float = (sum(config.position_tables) + (0 if config.tied else config.vocab_size)) * config.dim
         if inputs := config.layer_inputs:
             unread += inputs.vocab_size * inputs.dim * len(config.layers)
+        unread *= self._width_of_tables(weights)
         for each in config.mixtures:
             unread += each.experts * (1 - each.chosen / each.experts) ** batch * 3 * each.hidden_dim * config.dim
         return 1 - unread / self.parameters
+
+    def _width_of_tables(self, weights: str) -> float:
+        """Quantised tables get a finer format than the blocks. This is their bits a weight over the model's mean."""
+        if weights not in QUANTIZED_WEIGHTS:
+            return 1
+        sizes = {each: math.prod(shape) for each, shape in stored_shapes(self.architecture).items() if len(shape) > 1}
+        formats = recipe(weights, self.architecture.config, sizes)
+        bits = {each: SCHEMES[name].bits + 16 / SCHEMES[name].block for each, name in formats.items()}
+        table = next(each for each in sizes if not each.parts[0].startswith("blocks."))
+        return bits[table] * sum(sizes.values()) / sum(bits[each] * size for each, size in sizes.items())
 
     def cache_values(self) -> int:
         """How many numbers the KV cache holds for a token."""
@@ -121,14 +134,14 @@ def compile_apart(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(with_own_code(function), fullgraph=True, dynamic=False)
 
 
-def build_library(source: Path) -> Path:
-    """Compile one C++ file for this CPU, once."""
+def build_library(source: Path, flags: Sequence[str] = ()) -> Path:
+    """Compile one C++ file once, for the target that `flags` name, or else for this CPU."""
 
     def build(target: Path) -> None:
-        for tuning in ("-march=native", "-mcpu=native"):
-            command = [find_compiler(), "-O3", tuning, "-shared", "-fPIC", str(source), "-o", str(target)]
+        for tuning in [flags] if flags else [["-march=native"], ["-mcpu=native"]]:
+            command = [find_compiler(), "-O3", *tuning, "-shared", "-fPIC", str(source), "-o", str(target)]
             if subprocess.run(command, capture_output=True).returncode == 0:
                 return
         raise BuildError(f"{source.name} could not be compiled")
 
-    return Artifact(cache_folder(), f"{source.stem}-{fingerprint([source])}", ".so").find_or_build(build)
+    return Artifact(cache_folder(), f"{source.stem}-{fingerprint([source], flags)}", ".so").find_or_build(build)

@@ -3,10 +3,12 @@
 import platform
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from threading import Barrier
 from time import perf_counter
 from typing import Any
 
@@ -46,6 +48,23 @@ def _time_replays(work: Callable[[], Any], repeats: int) -> list[float]:
 
 def best_seconds(work: Callable[[], Any], device: torch.device, repeats: int = 10) -> float:
     return min(time_calls(work, device, repeats))
+
+
+def sustained_rate(works: Sequence[Callable[[], int]], seconds: float) -> float:
+    """Repeat each work on a thread of its own, at least once and for `seconds`. The rate is of what they return."""
+    starts: list[float] = []
+    ready = Barrier(len(works), lambda: starts.append(perf_counter()))
+
+    def repeat(work: Callable[[], int]) -> tuple[int, float]:
+        ready.wait()
+        amount = work()
+        while (elapsed := perf_counter() - starts[0]) < seconds:
+            amount += work()
+        return amount, elapsed
+
+    with ThreadPoolExecutor(len(works)) as pool:
+        amounts, times = zip(*pool.map(repeat, works), strict=True)
+    return sum(amounts) / max(times)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -37,7 +37,8 @@ def run(plan: Plan, announce: Callable[[str], object]) -> dict[str, Any]:
     announce("measuring the memory's read bandwidth")
     bandwidth = read_bandwidth(device, threads)
     for row in rows:
-        read = row["packed_weight_bytes"] * shape.share_read(row["batch"]) * row["tokens_per_second"] / row["batch"]
+        size = row["packed_weight_bytes"] * shape.share_read(row["batch"], row["weights"])
+        read = size * row["tokens_per_second"] / row["batch"]
         row |= {"gigabytes_per_second": read / 1e9, "bandwidth_share": read / bandwidth}
     if plan.sampler:
         announce("timing the samplers")
