@@ -27,11 +27,10 @@ from triton.compiler import CompiledKernel
 import lockstep.kernels.triton  # noqa: F401
 from lockstep.kernels.formats.matrix import Matrix
 from lockstep.kernels.formats.quantized import SCHEMES
-from lockstep.kernels.ops.attention import PAGE, Heads, attention
+from lockstep.kernels.ops.attention import Heads, attention, page_shape
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed
 from lockstep.kernels.ops.sample import sample
-from lockstep.support.sizes import round_up
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -75,7 +74,7 @@ def run_attention(
     tokens: int, queries: int, kv_heads: int, size: int, dtype: torch.dtype,
     rope: bool = True, norms: bool = False, masked: bool = False, **options: Any,
 ) -> None:  # fmt: skip
-    cache = torch.empty(1, kv_heads, 2048, PAGE, round_up(size, PAGE), dtype=dtype)
+    cache = torch.empty(1, kv_heads, 2048, *page_shape(size, dtype), dtype=dtype)
     norm = torch.empty(size) if norms else None
     attention(
         torch.empty(tokens, (queries + 2 * kv_heads) * size), cache, cache, torch.empty(8, 256, dtype=torch.int32), 0,
@@ -127,6 +126,8 @@ def cases() -> Iterator[tuple[str, Callable[[], None]]]:
         )
         yield f"{phase} Gemma-4-31B bf16", partial(run, 32, 4, 512, bf16, norms=True)
         yield f"{phase} gpt-oss-20b bf16", partial(run, 64, 8, 64, bf16, window=128, sinks=torch.empty(64))
+        yield f"{phase} Qwen3-8B, int8 cache", partial(run, 32, 8, 128, torch.int8, norms=True)
+        yield f"{phase} Gemma-4-31B, int8 cache", partial(run, 32, 4, 512, torch.int8, norms=True)
         yield f"{phase} logits bf16 151,936 x 4096", partial(run_logits, tokens, 151_936, 4096, bf16)
         yield f"{phase} logits fp16 50,257 x 768", partial(run_logits, tokens, 50_257, 768, torch.float16)
         for format, (outputs, columns) in product(SCHEMES, [(4096, 4096), (3072, 576)]):

@@ -22,8 +22,8 @@ from lockstep.engine.runtime import Runtime
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.worker import Worker
 from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
-from lockstep.kernels.formats.matrix import DENSE_FORMATS
 from lockstep.kernels.formats.quantized import SCHEMES
+from lockstep.kernels.ops.attention import CACHE_FORMATS
 from lockstep.models.checkpoint.folder import open_checkpoint
 from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.checkpoint.special_ids import special_ids
@@ -138,7 +138,7 @@ def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = Non
 @torch.inference_mode(False)  # Whatever the caller's mode, the compute thread must be able to write to them.
 def _make_caches(options: LoadOptions, models: list[Decoder], free_bytes: int) -> tuple[list[Cache], Plan]:
     needs = [
-        Needs(model.states, DENSE_FORMATS[_cache_dtype(options.cache_dtype, model)], model.config.max_positions)
+        Needs(model.states, CACHE_FORMATS[_cache_dtype(options.cache_dtype, model)], model.config.max_positions)
         for model in models
     ]
     device, asked = models[0].device, options.kv_cache_memory_bytes

@@ -12,8 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lockstep.kernels.ops.attention import PAGE
-from lockstep.support.sizes import round_up
+from lockstep.kernels.ops.attention import PAGE, page_shape
 
 Group = tuple[Tensor, ...]
 
@@ -28,11 +27,11 @@ class PagedState:
 
     def unit_bytes(self, dtype: torch.dtype) -> int:
         """The size of one page of one layer."""
-        return 2 * self.kv_heads * PAGE * round_up(self.head_dim, PAGE) * dtype.itemsize
+        return 2 * self.kv_heads * torch.Size(page_shape(self.head_dim, dtype)).numel() * dtype.itemsize
 
     def tensors(self, layers: int, size: "CacheSize", dtype: torch.dtype, new: Callable[..., Tensor]) -> Group:
         """The keys, the values and the page tables."""
-        shape = layers, self.kv_heads, size.pages[self], PAGE, round_up(self.head_dim, PAGE)
+        shape = layers, self.kv_heads, size.pages[self], *page_shape(self.head_dim, dtype)
         return new(shape, dtype=dtype), new(shape, dtype=dtype), new((size.tables, size.table_width), dtype=torch.int32)
 
     def first_page(self, index: int) -> int:

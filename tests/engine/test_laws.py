@@ -186,6 +186,21 @@ def test_all_the_laws_for_a_gguf_file_of_every_type(load, tiny, tmp_path, mode):
     assert_all_laws(load, workload(tiny, "llama", "exact", file, tokenizer=folder), mode, tokenizer=folder)
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes", "mode"),
+    [
+        ("llama", {"head_dim": 80}, "replay"),
+        ("gemma4", {}, "eager"),
+        ("gpt_oss", {}, "replay"),
+        pytest.param("llama", {"head_dim": 80}, "aot", marks=pytest.mark.large),
+        pytest.param("llama", {"head_dim": 80}, "default", marks=pytest.mark.large),
+    ],
+)
+def test_all_the_laws_with_an_int8_cache(load, tiny, family, sizes, mode):
+    work = workload(tiny, family, "exact", tiny(family, **LONG[family] | sizes).folder, cache_dtype="int8")
+    assert_all_laws(load, work, mode, cache_dtype="int8")
+
+
 def assert_all_laws(load, work, mode, **options):
     engine = load(work.folder, compile=mode, max_batch=5, prefill_chunk=60, draft="ngram", threads=2, **options)
     assert engine.generate_batch(work.prompts, work.params) == work.alone

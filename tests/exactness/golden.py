@@ -70,6 +70,7 @@ CONFIGS = {
     "granite": SIZES | {"attention_multiplier": 0.2, "residual_multiplier": 0.22, "logits_scaling": 1.3},
     "granitemoe": SIZES | {"attention_multiplier": 0.2, "residual_multiplier": 0.22, "embedding_multiplier": 3},
     "mixtral": SIZES,
+    "qwen2": SIZES | {"head_dim": 72},  # An int8 cache rotates 64 of these channels.
     "olmo3": SIZES | {"sliding_window": 37},
     "ministral3": SIZES
     | {"head_dim": 20, "rope_parameters": {"llama_4_scaling_beta": 0.1, "type": "yarn"} | STRETCHED},
@@ -95,6 +96,7 @@ CASES += [
     "mixtral int8 auto",
     "olmo3 int8 auto",
     "ministral3 int8 auto",
+    "qwen2 exact int8",
 ]
 REAL_CASES = [f"HuggingFaceTB/SmolLM2-135M-Instruct {weights} auto" for weights in ("exact", "int8", "int4")]
 

@@ -337,11 +337,26 @@ void check_quantize(Format format) {
   expect(codes == expected_codes, "the codes that quantize chooses");
 }
 
+// Rounds a head to the levels of an int8 cache, or rotates it, or both. Only whole runs of 64 channels are rotated.
+void as_in_int8_cache(float* x, int size, bool rotates, bool rounds) {
+  for (float* run = x; rotates && run + 64 <= x + size; run += 64) {
+    for (int i = 0; i < 64; ++i) run[i] *= 0x243F6A8885A308D3 >> i & 1 ? -0.125f : 0.125f;
+    for (int apart = 1; apart < 64; apart *= 2)
+      for (int i = 0; i < 64; ++i)
+        if (const float first = run[i]; !(i & apart)) run[i] += run[i + apart], run[i + apart] = first - run[i + apart];
+  }
+  float scale = 0;
+  for (int i = 0; i < size; ++i) scale = std::max(scale, std::abs(x[i]) / 127);
+  for (int i = 0; i < size && rounds; ++i) x[i] = std::nearbyint(x[i] * (1 / scale)) * scale;
+}
+
 void check_attention(Format format, int tokens) {
   const int kv_heads = pick({1, 2}), group = pick({1, 3}), queries = kv_heads * group, size = pick({3, 16, 22, 70});
   const int half = pick({0, size / 2}), pages = divide_up(tokens, kPage), heads = queries + 2 * kv_heads;
   const auto qkv = uniforms(tokens * heads * size, 2), turns = uniforms(tokens * 2 * half, 1);
-  vector<uint32_t> keys(kv_heads * pages * kPage * divide_up(size, kPage) * kPage / (format == Format::kFloat ? 1 : 2), ~0u);
+  const bool is_int8 = format == Format::kInt8;
+  const int width = divide_up(size, kPage) * kPage, words = is_int8 ? width / 4 + 1 : format == Format::kFloat ? width : width / 2;
+  vector<uint32_t> keys(kv_heads * pages * kPage * words, ~0u);
   vector<uint32_t> values = keys;  // NaN in every format.
   vector<int32_t> table;
   for (int page = 0; page < pages; ++page) table.push_back(page);
@@ -365,7 +380,8 @@ void check_attention(Format format, int tokens) {
         x[i] = first * cos - x[half + i] * sin;
         x[half + i] = x[half + i] * cos + first * sin;
       }
-      for (int i = 0; i < size && head >= queries; ++i) x[i] = rounded(x[i], format);
+      if (is_int8) as_in_int8_cache(x, size, head < queries + kv_heads, head >= queries);
+      else for (int i = 0; i < size && head >= queries; ++i) x[i] = rounded(x[i], format);
     }
   for (int token = tokens - 1; token >= 0; token -= 1 + tokens / 8) {
     for (int head = 0; head < queries; ++head) {
@@ -379,8 +395,12 @@ void check_attention(Format format, int tokens) {
         for (int i = 0; i < size; ++i) sums[i] += weight * head_of(key, queries + kv_heads + head / group)[i];
         total += weight;
       }
-      for (int i = 0; i < size; ++i)
-        expect_near(out[(token * queries + head) * size + i], total ? sums[i] / total : 0, "attention");
+      for (int i = 0; i < size; ++i) {
+        const double actual = out[(token * queries + head) * size + i], expected = total ? sums[i] / total : 0;
+        // With an int8 cache, the kernel also rounds queries and weights to 16 bits.
+        if (is_int8) expect(std::abs(actual - expected) < 3e-4, "attention with an int8 cache");
+        else expect_near(actual, expected, "attention");
+      }
     }
     Attention one = op;
     one.qkv += token * heads * size, one.places += token, one.tokens = 1, one.out = alone.data();
@@ -558,6 +578,7 @@ int main() {
     check_experts(Format(round % kFormats));
     check_delta_rule();
     if (round % 4 == 0) check_attention(Format(round % 3), round % 20 ? pick({1, 17, 40}) : 290);
+    if (round % 8 == 1) check_attention(Format::kInt8, round % 48 == 1 ? 290 : pick({1, 17, 40}));
   }
   for (Format format = Format::kInt8; int(format) < kFormats; format = Format(int(format) + 1)) {
     for (int rows : {1, 2, 3, 16, 19, 20, 23, 70})

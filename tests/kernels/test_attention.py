@@ -7,8 +7,19 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lockstep.kernels.ops.attention import END, INDEX, PAGE, TABLE, Heads, attention, query_scales, rotation
-from lockstep.support.sizes import divide_up, round_up
+from lockstep.kernels.ops.attention import (
+    END,
+    INDEX,
+    PAGE,
+    TABLE,
+    Heads,
+    attention,
+    page_shape,
+    query_scales,
+    read_pages,
+    rotation,
+)
+from lockstep.support.sizes import divide_up
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -29,9 +40,8 @@ class Case:
         """Keys and values full of NaN, so that any read of an unwritten entry shows, and shuffled page tables."""
         sequences, length = (int(self.places[:, column].max()) + 1 for column in (TABLE, INDEX))
         pages = sequences * divide_up(length, PAGE)
-        keys, values = torch.full(
-            (2, 2, self.kv_heads, pages, PAGE, round_up(self.heads.size, PAGE)), torch.nan, dtype=dtype
-        )
+        shape = 2, 2, self.kv_heads, pages, *page_shape(self.heads.size, dtype)
+        keys, values = torch.full(shape, -1 if dtype == torch.int8 else torch.nan, dtype=dtype)
         tables = torch.randperm(pages, generator=torch.Generator().manual_seed(seed), dtype=torch.int32)
         return keys, values, tables.view(sequences, -1)
 
@@ -102,18 +112,60 @@ def test_the_reference_agrees_with_a_naive_loop():
         assert_close(case.run(case.new_cache(torch.float32), "reference"), naive(case), msg=f"seed {seed}")
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8])
 def test_the_kernel_agrees_with_the_reference(dtype):
+    tolerance = 3e-4 if dtype == torch.int8 else 2e-5  # There the kernel also rounds queries and weights, to 16 bits.
     for seed in range(60):
         lengths = [[1], [16, 17, 2], [33, 1, 70]][seed % 3] if seed > 7 else [255 + seed % 3, 530]
         case = random_case(seed, lengths, causal=seed % 2)
         if dtype != torch.float32:  # A last bit of a norm could round a key to its neighbour.
             case = replace(case, heads=case.heads._replace(key_norm=None, query_norm=None))
         actual, expected = (case.run(case.new_cache(dtype), backend) for backend in BACKENDS)
-        assert_close(actual, expected, atol=2e-5, rtol=2e-5, msg=f"seed {seed}")
+        assert_close(actual, expected, atol=tolerance, rtol=tolerance, msg=f"seed {seed}")
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_int8_cache_is_near_the_naive_loop(backend):
+    for seed in range(30):
+        case = random_case(seed, [1, 5, 19], causal=seed % 2)
+        expected = naive(case)
+        assert (case.run(case.new_cache(torch.int8), backend) - expected).norm() < 0.015 * expected.norm(), seed
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("size", [64, 144, 512, 1024])
+def test_an_int8_cache_spreads_an_outlier_of_the_keys(backend, size):
+    """Unrotated, a key's levels would be 0.47 apart, and the error three times as large."""
+    torch.manual_seed(0)
+    case = Case(
+        torch.randn(40, 3 * size), torch.tensor([(0, i, i + 1) for i in range(40)]), Heads(1, size, size**-0.5), 1
+    )
+    case.qkv[:, size + 5] += 60
+    expected = naive(case)
+    assert (case.run(case.new_cache(torch.int8), backend) - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("size", [512, 1024])
+def test_the_largest_sums_of_an_int8_cache_do_not_wrap_around(size):
+    """Each 64 channels have one that is not 0. Once rotated, all are at their highest level, as are the weights."""
+    qkv = torch.zeros(300, 3 * size)
+    qkv[:, : 2 * size : 64], qkv[:, 2 * size :] = 1, 1
+    qkv[0, size:] *= -1
+    case = Case(qkv, torch.tensor([(0, i, i + 1) for i in range(300)]), Heads(1, size, 0.1), 1)
+    assert_close(case.run(case.new_cache(torch.int8), "cpu"), naive(case), atol=1e-4, rtol=0)
+
+
+def test_both_back_ends_store_the_same_int8_keys():
+    for seed in range(12):
+        case = random_case(seed, [37])
+        case, held = replace(case, heads=case.heads._replace(key_norm=None, query_norm=None)), []
+        for backend in BACKENDS:
+            case.run(cache := case.new_cache(torch.int8), backend)
+            held.append(read_pages(cache[0][1], cache[2][0], 37, case.heads.size, transposed=backend == "cpu"))
+        assert torch.equal(*held), seed
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8])
 def test_bits_do_not_depend_on_pages_chunks_batch_mates_or_threads(dtype, threads):
     """Single tokens on a long context share their keys among threads; chunks do not."""
     for seed in range(14):
@@ -128,12 +180,27 @@ def test_bits_do_not_depend_on_pages_chunks_batch_mates_or_threads(dtype, thread
                     assert torch.equal(case.run(cache, "cpu", chunk), whole[chunk]), (seed, count, start)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize(("queries", "size", "window"), [(4, 128, 0), (1, 272, 0), (7, 48, 300)])
+def test_bits_do_not_depend_on_how_work_is_cut_for_many_threads(dtype, queries, size, window, threads):
+    """One thread has the largest blocks. Many get small ones, then single spans, and at last single rows."""
+    torch.manual_seed(0)
+    places = torch.tensor([(0, i, i + 1) for i in range(700)])
+    case = Case(torch.randn(700, (queries + 2) * size), places, Heads(queries, size, size**-0.5, window), 1)
+    whole = case.run(cache := case.new_cache(dtype), "cpu")
+    for count in 2, 32:
+        with threads(count):
+            for tokens in slice(444, 700), slice(500, 530), slice(690, 698), slice(699, 700), slice(200, 201):
+                assert torch.equal(case.run(cache, "cpu", tokens), whole[tokens]), (count, tokens)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_layer_of_scaled_queries_alone_reads_the_cache_of_another(backend):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_layer_of_scaled_queries_alone_reads_the_cache_of_another(backend, dtype):
     for seed in range(10):
         case = random_case(seed, [21, 3])
         case = replace(case, heads=case.heads._replace(query_norm=None, key_norm=None))
-        cache, width = case.new_cache(torch.float32), case.heads.queries * case.heads.size
+        cache, width = case.new_cache(dtype), case.heads.queries * case.heads.size
         expected, kept = case.run(cache, backend), [tensor.clone() for tensor in cache]
         scales = 2.0 ** torch.randint(-2, 3, (len(case.qkv),))
         heads = case.heads._replace(query_scales=scales, writes=False)
@@ -149,7 +216,8 @@ def test_query_scales_step_up_at_each_period(backend):
     assert_close(scales, 1 + 0.1 * torch.tensor([1.0, 1, 2, 3, 10001]).log())
 
 
-def test_a_mask_gives_the_bits_of_the_lengths_and_window_that_it_spells_out():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_mask_gives_the_bits_of_the_lengths_and_window_that_it_spells_out(dtype):
     for seed in range(8):
         case = replace(random_case(seed, [300, 21]), mask=None)
         columns, window = torch.arange(300), case.heads.window or 300
@@ -157,39 +225,44 @@ def test_a_mask_gives_the_bits_of_the_lengths_and_window_that_it_spells_out():
         places = case.places.clone()
         places[:, END] = 300
         masked = replace(case, places=places, heads=case.heads._replace(window=0), mask=mask)
-        assert torch.equal(*(each.run(case.new_cache(torch.float32), "cpu") for each in (case, masked))), seed
+        assert torch.equal(*(each.run(case.new_cache(dtype), "cpu") for each in (case, masked))), seed
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("hidden_by", ["mask", "window", "length"])
-def test_hidden_entries_have_no_effect(backend, poison, hidden_by):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_hidden_entries_have_no_effect(backend, poison, hidden_by, dtype):
     for seed in range(6):
         case = random_case(seed, [40])
         case = replace(case, mask=None, heads=case.heads._replace(window=4 if hidden_by == "window" else 0))
         if hidden_by == "mask":
             case = replace(case, mask=(torch.arange(40) != 20).repeat(len(case.qkv), 1))
-        clean = case.run(case.new_cache(torch.float32), backend)
+        clean = case.run(case.new_cache(dtype), backend)
         case.qkv[20, case.heads.queries * case.heads.size :] = poison
         blind = {"mask": slice(None), "window": slice(24, None), "length": slice(20)}[hidden_by]
-        assert torch.equal(case.run(case.new_cache(torch.float32), backend)[blind], clean[blind]), seed
+        assert torch.equal(case.run(case.new_cache(dtype), backend)[blind], clean[blind]), seed
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_visible_nan_is_not_lost(backend):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_visible_nan_is_not_lost(backend, dtype):
     case = Case(torch.randn(600, 24), torch.tensor([(0, i, i + 1) for i in range(600)]), Heads(1, 8, 1.0), 1)
     case.qkv[300] = torch.nan
-    assert case.run(case.new_cache(torch.float32), backend)[300:].isnan().all()
+    assert case.run(case.new_cache(dtype), backend)[300:].isnan().all()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("softcap", [0.0, 2.0])
-@pytest.mark.parametrize("number", [1e5, -1e5])
+@pytest.mark.parametrize(
+    ("dtype", "number"),
+    [(torch.float16, 1e5), (torch.float16, -1e5), (torch.int8, -torch.inf), (torch.int8, torch.nan)],
+)
 @pytest.mark.parametrize("column", [8, 16], ids=["key", "value"])
-def test_one_number_beyond_fp16_spoils_exactly_the_tokens_that_see_it(backend, softcap, number, column):
+def test_one_number_beyond_the_cache_spoils_exactly_the_tokens_that_see_it(backend, softcap, dtype, number, column):
     case = Case(torch.ones(5, 24), torch.tensor([(0, i, i + 1) for i in range(5)]), Heads(1, 8, 1.0, 2, softcap), 1)
     case.qkv[1, column] = number
-    finite = case.run(case.new_cache(torch.float16), backend).isfinite().all(dim=1)
+    finite = case.run(case.new_cache(dtype), backend).isfinite().all(dim=1)
     assert finite.tolist() == [True, False, False, True, True]
 
 

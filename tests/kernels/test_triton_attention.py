@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from bench.gpu_check.pages import scatter_pages
-from lockstep.kernels.ops.attention import INDEX, PAGE, TABLE, Heads, attention, rotation
+from lockstep.kernels.formats.int8_pages import levels_and_scales
+from lockstep.kernels.ops.attention import INDEX, PAGE, TABLE, Heads, attention, page_shape, rotation
 from lockstep.support.sizes import round_up
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -93,6 +94,35 @@ def test_sinks_and_scaled_queries_with_or_without_new_keys(device, writes, capac
     places = causal(1, capacity - 9, 3) + FILLER + causal(0, 0, 2)
     options = {"sinks": torch.randn(4) * 3, "query_scales": torch.rand(6) + 1, "writes": writes}
     assert check(device, places, capacity=capacity, **options).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("size", "magnitude", "options"),
+    [(20, 1, {"softcap": 2.0}), (64, 1e6, {"window": 70}), (80, 1e-6, {"sinks": torch.tensor([-1.0, 0, 1, 2])})],
+)
+def test_an_int8_cache(device, size, magnitude, options):
+    """Queries and values may be of any magnitude. One value is infinite, and the cache starts out as NaN."""
+    places = torch.tensor(causal(1, 0, 150) + FILLER + causal(0, 0, 9))
+    qkv, heads = torch.randn(len(places), 8 * size), Heads(4, size, size**-0.5 / magnitude, **options)
+    qkv[:, : 4 * size] *= magnitude
+    qkv[:, 6 * size :] *= magnitude
+    qkv[-3, -1] = torch.inf
+
+    def run(backend, device):
+        cache = torch.full((2, 2, 2, 20, *page_shape(size, torch.int8)), -1, dtype=torch.int8, device=device)
+        tables = torch.arange(19, -1, -1, dtype=torch.int32, device=device).view(2, 10)
+        own = heads._replace(sinks=None if heads.sinks is None else heads.sinks.to(device))
+        outputs = [
+            attention(qkv[part].to(device), *cache, tables, 1, places[part].to(device), own, backend=backend)
+            for part in (slice(149), slice(149, 150), slice(150, None))
+        ]
+        levels, scales = levels_and_scales(cache.cpu())
+        return torch.cat(outputs).cpu() / magnitude, levels * scales[..., None]
+
+    actual, expected = run("triton", device), run("reference", "cpu")
+    torch.testing.assert_close(actual[1], expected[1], atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(actual[0], expected[0], atol=TOLERANCE[torch.float16], rtol=0, equal_nan=True)
+    assert actual[0].isfinite().all(1).tolist() == [True] * 157 + [False] * 3
 
 
 def test_sequences_may_alternate(device):

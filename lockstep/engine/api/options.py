@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from lockstep.engine.runner.modes import COMPILE_MODES
-from lockstep.kernels.formats.matrix import DENSE_FORMATS
+from lockstep.kernels.ops.attention import CACHE_FORMATS
 from lockstep.models.checkpoint.folder import ModelSource
 from lockstep.models.checkpoint.gguf.files import check_gguf_file
 from lockstep.models.checkpoint.hub import Token, check_revision, check_token
@@ -62,7 +62,7 @@ class LoadOptions:
     enable_prefix_caching: bool = setting(True, flag, "Reuse the common prefix of earlier requests.")
     cache_dir: str | os.PathLike[str] | None = setting(None, None, "The folder for compiled code.")
     cache_dtype: str = setting(
-        "auto", one_of(("auto", *DENSE_FORMATS)), "The precision of the KV cache: auto, fp32, bf16 or fp16."
+        "auto", one_of(("auto", *CACHE_FORMATS)), "The precision of the KV cache: auto, fp32, bf16, fp16 or int8."
     )
     prefill_chunk: int = setting(256, _count, "The most prompt tokens in one step.")
     tensor_parallel: bool = setting(False, flag, "Split the model over the ranks of torchrun.")

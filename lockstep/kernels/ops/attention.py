@@ -1,7 +1,8 @@
 """Attention over a paged cache, with the head norms, rope and the cache write folded in.
 
 Keys and values are each `[layers, kv_heads, pages, PAGE, width]`, where width is the head size rounded up to a
-multiple of `PAGE`. The CPU back end stores each page of keys transposed, as `[width, PAGE]`.
+multiple of `PAGE`. The CPU back end stores each page of keys transposed, as `[width, PAGE]`. An int8 page holds its
+scales too (`formats/int8_pages.py`), and the CPU back end keeps its levels in pairs (`csrc/attention/pages.h`).
 
 `tables` is int32 `[tables, pages of a sequence]`, and each of its rows lists one sequence's pages in order. With the
 row `[7, 2, 9]`, the token at index 20 lies at offset 4 of page 2. Entries that no token can see are never read.
@@ -13,10 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lockstep.kernels.formats.int8_pages import SCALE_BYTES, levels_and_scales, round_to_levels, spread_outliers
+from lockstep.kernels.formats.matrix import DENSE_FORMATS
 from lockstep.kernels.library import Backend, call, declare, library
-from lockstep.support.sizes import divide_up
+from lockstep.support.sizes import divide_up, round_up
 
 PAGE = 16  # Tokens per page.
+CACHE_FORMATS = DENSE_FORMATS | {"int8": torch.int8}
 
 # The columns of `places`, int64 [tokens, 3]. A token is written to INDEX of the sequence whose pages row TABLE lists,
 # and it sees the keys before END. A negative TABLE marks filler, which writes nothing and gives zeros.
@@ -37,6 +41,11 @@ class Heads(NamedTuple):
     sinks: Tensor | None = None  # For each query head, a score that joins its softmax and has no value.
     query_scales: Tensor | None = None  # For each token, a factor for its queries.
     writes: bool = True  # If False, `qkv` has only queries, and another layer has written the keys and values.
+
+
+def page_shape(size: int, dtype: torch.dtype) -> tuple[int, int]:
+    """The shape of one head's keys or values in a page."""
+    return PAGE, round_up(size, PAGE) + SCALE_BYTES * (dtype == torch.int8)
 
 
 def rotation(positions: Tensor, frequencies: Tensor, scale: float, *, backend: Backend) -> Tensor:
@@ -77,8 +86,8 @@ def attention(
     return call(op, qkv, keys, values, tables, layer, places, rotation, mask, *heads)
 
 
-def split_heads(qkv: Tensor, heads: Heads, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values `[tokens, heads, size]`, with the norms and rope applied."""
+def split_heads(qkv: Tensor, heads: Heads, rotation: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Queries, keys and values `[tokens, heads, size]`, ready to be rounded for a cache of `dtype`."""
     kv_heads = (qkv.shape[1] // heads.size - heads.queries) // 2
     query, key, value = qkv.unflatten(1, (-1, heads.size)).split([heads.queries, kv_heads, kv_heads], dim=1)
 
@@ -95,7 +104,8 @@ def split_heads(qkv: Tensor, heads: Heads, rotation: Tensor | None) -> tuple[Ten
     query = prepare(query, heads.query_norm)
     if heads.query_scales is not None:
         query = query * heads.query_scales[:, None, None]
-    return query, prepare(key, heads.key_norm), value
+    key = prepare(key, heads.key_norm)
+    return (spread_outliers(query), spread_outliers(key), value) if dtype == torch.int8 else (query, key, value)
 
 
 def probabilities(query: Tensor, keys: Tensor, places: Tensor, heads: Heads, mask: Tensor | None) -> Tensor:
@@ -121,9 +131,21 @@ def read_pages(pages: Tensor, numbers: Tensor, length: int, size: int, transpose
     """A sequence's first keys or values, `[kv_heads, length, size]`, from one layer's `pages` and its page table."""
     # A page that a sliding layer has given back is -1. Any other can stand in for it, since the window hides it.
     held = pages.index_select(1, numbers[: divide_up(length, PAGE)].clamp(min=0))
+    held, scales = levels_and_scales(held) if held.dtype == torch.int8 else (held, None)
     if transposed:
-        held = held.view(*held.shape[:2], -1, PAGE).transpose(2, 3)
+        held = held.view(*held.shape[:2], -1, PAGE, 1 if scales is None else 2).transpose(2, 3).flatten(3)
+    if scales is not None:
+        held = held * scales[..., None]
     return held.flatten(1, 2)[:, :length, :size]
+
+
+def _write_pages(pages: Tensor, numbers: Tensor, indices: Tensor, new: Tensor) -> None:
+    """Put a sequence's `new` keys or values, `[kv_heads, tokens, size]`, at its `indices`."""
+    own, offsets = numbers[indices // PAGE], indices % PAGE
+    if pages.dtype == torch.int8:
+        pages, scales = levels_and_scales(pages)
+        new, scales[:, own, offsets] = round_to_levels(new)
+    pages[:, own, offsets, : new.shape[2]] = new
 
 
 def _reference(
@@ -131,8 +153,9 @@ def _reference(
     rotation: Tensor | None, mask: Tensor | None, *options: object,
 ) -> Tensor:  # fmt: skip
     heads = Heads._make(options)
-    query, key, value = split_heads(qkv, heads, rotation)
-    key, value = key.to(keys.dtype), value.to(values.dtype)
+    query, key, value = split_heads(qkv, heads, rotation, keys.dtype)
+    if keys.is_floating_point():
+        key, value = key.to(keys.dtype), value.to(values.dtype)
     # An overflow must reach the logits to be reported. An infinite key could score -inf or be capped, and a value
     # that is not finite is cleared below. So either makes the key NaN.
     key = key.masked_fill(~(key.isfinite() & value.isfinite()), torch.nan)
@@ -141,7 +164,7 @@ def _reference(
         own = places[:, TABLE] == table
         indices, live = places[own, INDEX], int(places[own, END].max())
         for cache, new in [(keys[layer], key[own]), (values[layer], value[own])] if heads.writes else []:
-            cache[:, tables[table, indices // PAGE], indices % PAGE, : heads.size] = new.transpose(0, 1)
+            _write_pages(cache, tables[table], indices, new.transpose(0, 1))
         own_keys, own_values = (read_pages(cache[layer], tables[table], live, heads.size) for cache in (keys, values))
         weights = probabilities(query[own], own_keys, places[own], heads, None if mask is None else mask[own])
         # 0 * NaN is NaN, so hidden values are cleared; a visible one has already spoilt its key's score.

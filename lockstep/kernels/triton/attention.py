@@ -3,6 +3,9 @@
 `_prepare` applies the norms and rope and writes the cache. `_attend` is flash attention on a tile whose rows
 are the query heads of one key head, for neighbouring tokens of one sequence. With few tokens the live keys
 are split over programs, and `_merge` averages their results. Grids depend on shapes alone.
+
+With an int8 cache the products are in float16, which holds the levels exactly. The other factor is divided by its
+largest value, so that it fits, and all scales are applied outside the products.
 """
 
 import torch
@@ -11,12 +14,16 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from lockstep.kernels.formats.int8_pages import MOST_LEVEL, SCALE_BYTES
+from lockstep.kernels.formats.rotation import ROTATION
 from lockstep.kernels.ops import attention as contract
 from lockstep.kernels.triton.arithmetic import add_product, loop_bound, round_to
 from lockstep.kernels.triton.ops import INTERPRETED, Tile, operator, power_of_two, tiles_by_rows, wrap_triton
-from lockstep.support.sizes import divide_up
+from lockstep.kernels.triton.rotation import rotate
+from lockstep.support.sizes import divide_up, round_up
 
 _TABLE, _INDEX, _END, _PAGE = map(tl.constexpr, (contract.TABLE, contract.INDEX, contract.END, contract.PAGE))
+_MOST_LEVEL, _SCALE_BYTES, _ROTATION = map(tl.constexpr, (MOST_LEVEL, SCALE_BYTES, ROTATION))
 
 _PROGRAMS = 8 if INTERPRETED else 1024  # Keys are split until there are about this many programs.
 _MOST_SPLITS = 32
@@ -27,6 +34,23 @@ _CAPACITY_PER_SPLIT = 128
 def _fits(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Whether `x` is finite when rounded to `dtype`."""
     return tl.abs(round_to(x, dtype).to(tl.float32)) < float("inf")
+
+
+@triton.jit
+def _round_to_levels(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The int8 levels of each row, and its scale. See `formats.int8_pages`."""
+    largest = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1, keep_dims=True)
+    is_finite = largest < float("inf")
+    scales = tl.div_rn(largest, _MOST_LEVEL * 1.0)
+    # Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the sum.
+    shifted = tl.where(is_finite, x, 0.0) * tl.div_rn(1.0, tl.maximum(scales, 1e-30)) + 12582912.0
+    return shifted.to(tl.int32, bitcast=True).to(tl.int8), tl.where(is_finite, scales, float("nan"))
+
+
+@triton.jit
+def _scales_at(page: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Where the scale of the token at `index` lies, given the address of its int8 page."""
+    return (page + _PAGE * WIDTH).to(tl.pointer_type(tl.float32)) + index % _PAGE
 
 
 @triton.jit(do_not_specialize=["tokens", "layer", "pages", "table_width"])
@@ -61,18 +85,27 @@ def _prepare(
     if query_scales is not None:
         x *= tl.load(query_scales + token, (token < tokens) & is_query, 1.0)
     # A query or key that overflows its type becomes NaN, and so does the key of such a value: see the reference.
-    dtype: tl.constexpr = keys.dtype.element_ty
+    dtype: tl.constexpr = queries.dtype.element_ty
+    INT8: tl.constexpr = keys.dtype.element_ty == tl.int8
     own_value = tl.load(qkv + (rows + KV_HEADS) * SIZE + lanes, present & ~is_query & ~is_value, 0.0)
     x = round_to(tl.where(is_value | (_fits(x, dtype) & _fits(own_value, dtype)), x, float("nan")), dtype)
+    if INT8 and SIZE >= _ROTATION:
+        x = tl.where(is_value | (lanes >= SIZE // _ROTATION * _ROTATION), x, rotate(x))
 
     table = tl.load(places + 3 * token + _TABLE, token < tokens, -1)
     index = tl.load(places + 3 * token + _INDEX, token < tokens, 0)
     kv_head = head - QUERIES - tl.where(is_value, KV_HEADS, 0)
     page = tl.load(tables + table * table_width + index // _PAGE, table >= 0, 0)
-    entries = (((kv_head + tl.cast(layer, tl.int64) * KV_HEADS) * pages + page) * _PAGE + index % _PAGE) * WIDTH + lanes
+    start = ((kv_head + tl.cast(layer, tl.int64) * KV_HEADS) * pages + page) * (_PAGE * (WIDTH + INT8 * _SCALE_BYTES))
     tl.store(queries + (token * QUERIES + head) * SIZE + lanes, x, present & is_query)
-    tl.store(keys + entries, x, present & (table >= 0) & ~is_query & ~is_value)
-    tl.store(values + entries, x, present & (table >= 0) & is_value)
+    writes_key, writes_value = (table >= 0) & ~is_query & ~is_value, (table >= 0) & is_value
+    if INT8:
+        x, scales = _round_to_levels(tl.where(present, x, 0.0))
+        tl.store(_scales_at(keys + start, index, WIDTH), scales, writes_key)
+        tl.store(_scales_at(values + start, index, WIDTH), scales, writes_value)
+    entries = start + index % _PAGE * WIDTH + lanes
+    tl.store(keys + entries, x, present & writes_key)
+    tl.store(values + entries, x, present & writes_value)
 
 
 @triton.jit(do_not_specialize=["tokens", "layer", "pages", "table_width", "mask_width"])
@@ -101,6 +134,11 @@ def _attend(
     heads = (token * KV_HEADS + kv_head) * GROUP + rows % GROUP
     in_head = (lanes < SIZE)[None, :]
     query = tl.load(queries + heads[:, None] * SIZE + lanes[None, :], served[:, None] & in_head, 0.0)
+    INT8: tl.constexpr = keys.dtype.element_ty == tl.int8
+    if INT8:
+        query_units = tl.maximum(tl.max(tl.abs(query), 1, keep_dims=True), 1e-30)
+        query = (query / query_units).to(tl.float16)
+        units = tl.full((ROWS,), 0, tl.float32)  # The output is kept as a multiple of these.
 
     ends = tl.load(places + 3 * token + _END, served, 0).to(tl.int32)
     ends = tl.where(table >= 0, ends, 0)
@@ -112,17 +150,21 @@ def _attend(
     begin += split * share
     end = tl.minimum(begin + share, end)
 
-    base = (kv_head + tl.cast(layer, tl.int64) * KV_HEADS) * pages * (_PAGE * WIDTH)
+    PAGE_SIZE: tl.constexpr = _PAGE * (WIDTH + INT8 * _SCALE_BYTES)
+    base = (kv_head + tl.cast(layer, tl.int64) * KV_HEADS) * pages * PAGE_SIZE
     peak = tl.full((ROWS,), -1e30, tl.float32)  # Finite, so that a row which sees nothing stays 0, not NaN.
     total = tl.full((ROWS,), 0, tl.float32)
     output = tl.full((ROWS, LANES), 0, tl.float32)
     for start in range(loop_bound(begin), loop_bound(end), KEYS):
         columns = start + tl.arange(0, KEYS)
         page = tl.load(tables + table * table_width + columns // _PAGE, columns < end, 0)
-        offsets = (page.to(tl.int64) * _PAGE + columns % _PAGE) * WIDTH
+        starts = page.to(tl.int64) * PAGE_SIZE
+        offsets = starts + columns % _PAGE * WIDTH
         entries, live = offsets[:, None] + lanes[None, :], (columns < end)[:, None] & in_head
-        key = tl.load(keys + base + entries, live, 0.0)
+        key = tl.load(keys + base + entries, live, 0.0).to(query.dtype)
         scores = add_product(query, tl.trans(key), tl.full((ROWS, KEYS), 0, tl.float32)) * SCALE
+        if INT8:
+            scores *= query_units * tl.load(_scales_at(keys + base + starts, columns, WIDTH), columns < end, 0.0)
         if SOFTCAP != 0:
             scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (2 / SOFTCAP)) + 1)
         visible = columns[None, :] < ends[:, None]
@@ -136,12 +178,20 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
-        value = tl.load(values + base + entries, live, 0.0)
+        value = tl.load(values + base + entries, live, 0.0).to(query.dtype)
         # 0 * NaN is NaN, so hidden values are cleared; a visible one has already spoilt its key's score.
-        value = tl.where(tl.abs(value.to(tl.float32)) < float("inf"), value, 0.0)
+        if INT8:
+            scales = tl.load(_scales_at(values + base + starts, columns, WIDTH), columns < end, 0.0)
+            weights, decay = tl.where(weights > 0, weights * scales, 0.0), decay * units
+            units = tl.maximum(tl.maximum(decay, tl.max(weights, 1)), 1e-30)
+            weights, decay = weights / units[:, None], decay / units
+        else:
+            value = tl.where(tl.abs(value.to(tl.float32)) < float("inf"), value, 0.0)
         output = add_product(round_to(weights, value.dtype), value, output * decay[:, None])
 
     parts = heads * splits + split
+    if INT8:
+        output *= units[:, None]
     output /= tl.where(total == 0, 1.0, total)[:, None]
     tl.store(outputs + parts[:, None] * SIZE + lanes[None, :], output, served[:, None] & in_head)
     tl.store(log_sums + parts, peak + tl.log(total), served)
@@ -192,6 +242,8 @@ def attention(
 ) -> Tensor:  # fmt: skip
     if not (keys.is_contiguous() and values.is_contiguous() and tables.is_contiguous()):
         raise ValueError("the cache must be contiguous")
+    if keys.shape[3:] != (shape := contract.page_shape(size, keys.dtype)):
+        raise ValueError(f"pages of {keys.dtype} must have the shape {shape}, not {tuple(keys.shape[3:])}")
     qkv, places = qkv.contiguous(), places.contiguous()
     optional = rotation, mask, query_norm, key_norm, sinks, query_scales
     rotation, mask, query_norm, key_norm, sinks, query_scales = (
@@ -201,9 +253,9 @@ def attention(
     # What belongs to the architecture is compiled in, so it must not stay symbolic.
     queries, size, kv_heads = int(queries), int(size), int(keys.shape[1])
     lanes = max(16, power_of_two(size))
-    sizes = {"SIZE": size, "WIDTH": int(keys.shape[4]), "LANES": lanes}
+    sizes = {"SIZE": size, "WIDTH": round_up(size, contract.PAGE), "LANES": lanes}
 
-    prepared = keys.new_empty(tokens, queries, size)
+    prepared = (keys if keys.is_floating_point() else qkv).new_empty(tokens, queries, size)
     rows = 256 if INTERPRETED else max(1, 512 // lanes)
     new_heads = kv_heads if writes else 0
     wrap_triton(_prepare)[(divide_up(tokens * (queries + 2 * new_heads), rows),)](

@@ -65,7 +65,7 @@ class Attention(nn.Module):
     def weights(self, x: Tensor, norm: Normalization | None, context: Context) -> Tensor:
         """One cached token's attention weights, `[heads, keys]`. The kernels never store them, so this recomputes."""
         (keys, _, tables), places, heads = context.cache[self.group], context.inputs.places, self._heads(context)
-        query, _, _ = split_heads(self._project(x, norm), heads, self._rotation(context))
+        query, _, _ = split_heads(self._project(x, norm), heads, self._rotation(context), keys.dtype)
         pages, length = tables[places[0, TABLE]], int(places[0, END])
         held = read_pages(keys[self.layer], pages, length, heads.size, transposed=self.backend == "cpu")
         return probabilities(query, held, places, heads, None)[0]

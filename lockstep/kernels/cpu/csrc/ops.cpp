@@ -186,8 +186,11 @@ void attention_op(Results& results, const Tensor& qkv, const Tensor& keys, const
                   OptionalTensor key_norm, double eps, OptionalTensor sinks, OptionalTensor query_scales, bool writes) {
   check_size(size, "the head size");
   check_size(queries, "the number of query heads");
-  const Format format = dense_format(keys, "keys");
-  const int64_t width = divide_up(size, kPage) * kPage;
+  const bool is_int8 = keys.type == Type::kInt8;  // Then a page also has a float32 scale for each token.
+  require_type(is_int8 || keys.type <= Type::kHalf, "keys must be float32, bfloat16, float16 or int8, not ", keys.type);
+  require_type(values.type == keys.type, "values must be ", keys.type, " like keys, not ", values.type);
+  const Format format = is_int8 ? Format::kInt8 : dense_format(keys, "keys");
+  const int64_t width = divide_up(size, kPage) * kPage + is_int8 * sizeof(float);
   char* all_keys = static_cast<char*>(in_place(keys, "keys", keys.type, {kAny, kAny, kAny, kPage, width}));
   char* all_values = static_cast<char*>(in_place(values, "values", keys.type, keys.shape));
   const int32_t* all_tables = static_cast<int32_t*>(in_place(tables, "tables", Type::kInt32, {kAny, kAny}));

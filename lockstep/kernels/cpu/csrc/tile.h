@@ -21,6 +21,10 @@ LOCKSTEP_INLINE void prefetch(const void* base, int64_t offset) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset + line));
 }
 
+LOCKSTEP_INLINE void prefetch_range(const void* start, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += 64) prefetch(start, offset);
+}
+
 // What to prefetch while accumulating: as much as is being read, from `start` on, in steps of `step` bytes.
 struct Ahead {
   const void* start;
