@@ -127,6 +127,7 @@ def cases() -> Iterator[tuple[str, Callable[[], None]]]:
         yield f"{phase} Gemma-4-31B bf16", partial(run, 32, 4, 512, bf16, norms=True)
         yield f"{phase} gpt-oss-20b bf16", partial(run, 64, 8, 64, bf16, window=128, sinks=torch.empty(64))
         yield f"{phase} Qwen3-8B, int8 cache", partial(run, 32, 8, 128, torch.int8, norms=True)
+        yield f"{phase} SmolLM2-1.7B, int8 cache", partial(run, 32, 32, 64, torch.int8)
         yield f"{phase} Gemma-4-31B, int8 cache", partial(run, 32, 4, 512, torch.int8, norms=True)
         yield f"{phase} logits bf16 151,936 x 4096", partial(run_logits, tokens, 151_936, 4096, bf16)
         yield f"{phase} logits fp16 50,257 x 768", partial(run_logits, tokens, 50_257, 768, torch.float16)

@@ -224,7 +224,7 @@ def _tile(group: int, lanes: int, dtype: torch.dtype, masked: bool, decoding: bo
     elif lanes > 128:
         rows, keys = 16 if decoding else 32, 32
     else:
-        rows, keys = 16 if decoding else 64, 64 if decoding or lanes <= 64 else 32
+        rows, keys = 16 if decoding else 64, 64 if dtype != torch.int8 and (decoding or lanes <= 64) else 32
     return {
         "ROWS": max(rows, power_of_two(group)),
         "KEYS": 64 if INTERPRETED else keys,
