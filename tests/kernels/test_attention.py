@@ -135,7 +135,7 @@ def test_an_int8_cache_is_near_the_naive_loop(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("size", [64, 144, 512, 1024])
 def test_an_int8_cache_spreads_an_outlier_of_the_keys(backend, size):
-    """Unrotated, a key's levels would be 0.47 apart, and the error three times as large."""
+    """Unrotated, a key's levels would be 0.47 apart, and the error five times as large."""
     torch.manual_seed(0)
     case = Case(
         torch.randn(40, 3 * size), torch.tensor([(0, i, i + 1) for i in range(40)]), Heads(1, size, size**-0.5), 1
