@@ -61,7 +61,7 @@ class Contest(ExitStack):
         self.chosen: list[Settings] = []  # The settings that won each trial.
         self._kept = {} if kept is None else kept
         self._sides: list[Side] = []
-        self._others: dict[str, str] = {}  # The instruction sets of engines that are not in `_sides`.
+        self._others: dict[str, Callable[[], str]] = {}  # These ask the engines that are not in `_sides`.
 
     def side(self, peer: str, environment: dict[str, str] | None = None, **arguments: Any) -> Side:
         self._sides.append(Side(peer, environment, **{"model": self.model, "threads": self.threads} | arguments))
@@ -69,12 +69,13 @@ class Contest(ExitStack):
 
     def ran_in_process(self, *peers: Any) -> None:
         """Name the classes of `bench.peers` whose engines ran here, and not as sides."""
-        self._others |= {peer.__name__: peer.instruction_set() for peer in peers}
+        self._others |= {peer.__name__: peer.instruction_set for peer in peers}
 
     @property
     def instruction_sets(self) -> dict[str, str]:
         """By engine. It is whole once the contest has been left."""
-        return {side.engine: side.instruction_set for side in self._sides if side.instruction_set} | self._others
+        sides = {side.engine: side.instruction_set for side in self._sides if side.instruction_set}
+        return sides | {engine: ask() for engine, ask in self._others.items()}
 
     def lockstep(self, weights: str = "exact", **options: Any) -> Side:
         return self.side("ours.Lockstep", **{"weights": weights, "compile": self.compile} | options)
@@ -87,7 +88,7 @@ class Contest(ExitStack):
         if name not in self._kept:
             self._kept[name] = Side(peer, threads=self.threads, **arguments)
         side = self._kept[name]
-        self._others[side.engine] = side.call("instruction_set")
+        self._others[side.engine] = partial(side.call, "instruction_set")
         return side
 
     def transformers(self, dtype: str = "float32", **options: Any) -> Side:
