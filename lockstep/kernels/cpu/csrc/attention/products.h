@@ -18,7 +18,12 @@ constexpr int kPageVectors = kPage / kLanes;
 constexpr int kTileVectors = std::max(kRegisters / 8, kPageVectors);
 
 // A tile of few rows is wider, so that it too has enough sums to add to while others are in flight.
-constexpr int vectors_for(int rows) { return std::max(kTileVectors, rows <= 2 ? std::min(8 / rows, 64 / kLanes) : 0); }
+// Without VNNI, integers need one register more than floats do, for each product on its way to its sum.
+template <class Vector>
+constexpr int vectors_for(int rows) {
+  if (rows == 1) return std::min(8, 64 / kLanes);
+  return rows <= (std::is_same_v<Vector, Floats> ? 3 : 2) ? 4 : kTileVectors;
+}
 
 // The rows that a product multiplies, and the rows of its sums. Both start with those of a block's first tile.
 // With an int8 cache, they hold 32-bit integers in the place of floats.
@@ -146,7 +151,7 @@ void multiply(const Operands& operands, const Source& source, std::span<const Ex
   if (extents.size() >= kTilesWorthWidening) return multiply_in_panels(operands, source, extents);
   for (const Extent& extent : extents)
     with_rows<kTileRows>(extent.rows.size(), [&]<int Rows>(std::integral_constant<int, Rows>) {
-      for_each_strip<vectors_for(Rows)>(extent.columns, [&]<int Vectors>(int64_t column) {
+      for_each_strip<vectors_for<typename Source::Vector>(Rows)>(extent.columns, [&]<int Vectors>(int64_t column) {
         multiply_tile<Rows, Vectors>(operands.from(extent.rows.begin, column), source, column, extent.terms, false);
       });
     });
