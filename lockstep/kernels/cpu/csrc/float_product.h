@@ -10,7 +10,7 @@ namespace lockstep {
 // so an infinite input there gives NaN in place of infinity.
 template <class Number>
 struct FloatProduct {
-  static constexpr int kChunk = 128;  // So many columns are widened at once, and stay in the first cache.
+  static constexpr int kChunk = 96;   // So many columns are widened at once, and stay in the first cache.
   static constexpr int kFewRows = 4;  // For more, it is quicker to widen the weights once and keep them.
   static constexpr int kTileRows = kRegisters / 4;
   static constexpr int kStripsPerThread = 1;  // With fewer, threads share strips, which breaks up their streams.
@@ -120,17 +120,13 @@ struct FloatProduct {
   // Meanwhile it fetches the inputs of the rows that follow.
   template <int Count>
   LOCKSTEP_INLINE static void add_tile(const float* x, const float* weights, int depth, bool continues, float* out) {
-    constexpr int kStep = 4;
     Floats sums[Count][kTileVectors] = {};
     if (continues) load_tile(sums, out, kSumsStride);
     const float* columns[] = {weights, weights + kLanes, weights + 2 * kLanes};
-    int64_t k = 0;
-    for (; k + kStep <= depth; k += kStep) {
-      prefetch<kStep * Count * sizeof(float)>(x, (kChunk + k) * Count * sizeof(float));
-      LOCKSTEP_UNROLL
-      for (int i = 0; i < kStep; ++i) add_term(sums, x + k + i, kChunk, columns, (k + i) * kTileWidth);
+    for (int64_t k = 0; k < depth; ++k) {  // Unrolled, this loop would make GCC spill the sums.
+      prefetch(x, (kChunk + k) * Count * sizeof(float));
+      add_term(sums, x + k, kChunk, columns, k * kTileWidth);
     }
-    for (; k < depth; ++k) add_term(sums, x + k, kChunk, columns, k * kTileWidth);
     store_tile(sums, out, kSumsStride);
   }
 };

@@ -17,9 +17,16 @@ constexpr int kQuantizedRows = 4;  // So many rows are in a whole tile.
 // One panel at a time keeps the streams whole, but a panel of one vector gives several rows too little to share.
 constexpr int panels_in_tile(int rows) { return rows > 1 && kPanelVectors == 1 ? kStripPanels : 1; }
 
-// A chunk of 256 columns has so many groups. Decoded, a strip's chunk stays in the first cache.
+// A chunk has so many groups. Decoded, a strip's chunk stays in the first cache.
 template <class Group>
-constexpr int kChunkGroups = 256 / Group::kSize;
+constexpr int kChunkGroups = 512 / Group::kSize;
+
+// The shape of a tile on decoded weights. Flipping their bits can read them from memory at no cost, so it is then the
+// two vectors that each word of a row brings which had better be shared.
+template <class Group>
+constexpr int kDecodedRows = Group::kFlips ? 1 : kQuantizedRows;
+template <class Group>
+constexpr int kDecodedPanels = Group::kFlips ? kStripPanels : panels_in_tile(kQuantizedRows);
 
 // Adds one group to the sums of `Rows` rows.
 template <class Group, class Decoder, int Rows, int Vectors, class Before>
@@ -44,6 +51,8 @@ LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* input
       for (int i = 0; i < Rows * Vectors; ++i) {
         const int row = i / Vectors, vector = i % Vectors;
         dots[row][vector] = inputs[row * kStride].add_word(dots[row][vector], levels[vector], word);
+        // Short sums of several rows are bound by arithmetic, and do better in the compiler's own order.
+        if (Rows == 1 || !Group::kShortSums) dots[row][vector] = in_order(dots[row][vector]);
       }
     }
     LOCKSTEP_UNROLL
@@ -71,14 +80,15 @@ LOCKSTEP_INLINE void add_group(Floats (&sums)[Rows][Vectors], const Group* input
 template <class Group>
 [[gnu::noinline]] void add_decoded(const Group* x, int count, const Decoded<Group> (*decoded)[kChunkGroups<Group>],
                                    bool continues, float* out) {
-  constexpr int kPanels = panels_in_tile(kQuantizedRows), kBytes = kQuantizedRows * sizeof(Group);
+  constexpr int kPanels = kDecodedPanels<Group>, kBytes = kDecodedRows<Group> * sizeof(Group);
+  const Group* ahead = x + kQuantizedRows * kChunkGroups<Group>;
   DecodedPanel<Group> panels[kPanels];
   for (int i = 0; i < kPanels; ++i) panels[i] = {decoded[i]};
-  Floats sums[kQuantizedRows][kPanels * kPanelVectors] = {};
+  Floats sums[kDecodedRows<Group>][kPanels * kPanelVectors] = {};
   if (continues) load_tile(sums, out, kSumsStride);
   for (int64_t group = 0; group < count; ++group)
     add_group(sums, x + group, panels, group, [&](int64_t, int word) LOCKSTEP_ALWAYS {
-      if (word * 64 < kBytes) prefetch(x, (kChunkGroups<Group> + group) * kBytes + word * 64);
+      if (word * 64 < kBytes) prefetch(ahead, group * kBytes + word * 64);
     });
   store_tile(sums, out, kSumsStride);
 }
@@ -112,7 +122,7 @@ struct QuantizedProduct {
   // Sums the `count` outputs from `first` on: a strip or, if strips can be split, a panel.
   void multiply(int64_t first, int count, float* sums) const {
     const int64_t panel = first / kPanel, panels = divide_up(std::min<int64_t>(count, matrix.rows - first), kPanel);
-    const int64_t decoded_rows = x.rows < kRowsToDecode ? 0 : x.rows / kTileRows * kTileRows;
+    const int64_t decoded_rows = x.rows < kRowsToDecode ? 0 : x.rows - x.rows % kDecodedRows<Input>;
     if (decoded_rows) decode_in_cache(panel, panels, decoded_rows, sums);
     // The first tile streams the panels in, and the later ones fetch those that follow.
     for (int64_t row = decoded_rows; row < x.rows; row += kTileRows) {
@@ -137,8 +147,9 @@ struct QuantizedProduct {
     LOCKSTEP_UNROLL
     for (int i = 0; i < kPanels; ++i) panels[i] = decoder(first_panel + i);
     Floats sums[Count][kPanels * kPanelVectors] = {};
-    for (int64_t group = 0; group < inputs.width; ++group)
-      add_group(sums, inputs.at(0, group), panels, group, [&](int64_t, int word) LOCKSTEP_ALWAYS {
+    const Input* input = inputs.data;  // Stepping this is quicker than `at`, whose sum would end up in every address.
+    for (int64_t group = 0; group < inputs.width; input += ++group % kChunk ? 1 : inputs.stride + 1 - kChunk)
+      add_group(sums, input, panels, group, [&](int64_t, int word) LOCKSTEP_ALWAYS {
         LOCKSTEP_UNROLL
         for (const PanelDecoder<F>& panel : panels) panel.prefetch_word(group, word, ahead);
       });
@@ -146,12 +157,12 @@ struct QuantizedProduct {
   }
 
   void decode_in_cache(int64_t first_panel, int panels, int64_t rows, float* sums) const {
-    constexpr int kPanels = panels_in_tile(kTileRows), kGroups = kStripPanels * kChunk;
+    constexpr int kRows = kDecodedRows<Input>, kPanels = kDecodedPanels<Input>, kGroups = kStripPanels * kChunk;
     Decoded<Input> decoded[kStripPanels][kChunk];
     PanelDecoder<F> decoders[2 * kStripPanels];  // The next strip's are only for prefetching.
     for (int i = 0; i < 2 * kStripPanels; ++i) decoders[i] = decoder(first_panel + i);
     // Each tile prefetches so many of the next chunk's groups.
-    const int64_t share = divide_up(kGroups, rows / kTileRows * kStripPanels / kPanels);
+    const int64_t share = divide_up(kGroups, rows / kRows * kStripPanels / kPanels);
     for (int64_t start = 0; start < x.width; start += kChunk) {
       const int count = x.length_from(start);
       for (int i = 0; i < kStripPanels; ++i)
@@ -159,7 +170,7 @@ struct QuantizedProduct {
       const bool is_last = start + count == x.width;
       const PanelDecoder<F>* next = decoders + is_last * kStripPanels;
       int fetched = 0;
-      for (int64_t row = 0; row < rows; row += kTileRows)
+      for (int64_t row = 0; row < rows; row += kRows)
         for (int i = 0; i < panels; i += kPanels) {
           for (int j = 0; j < share && fetched < kGroups; ++j, ++fetched)
             next[fetched / kChunk].prefetch_group((is_last ? 0 : start + count) + fetched % kChunk);

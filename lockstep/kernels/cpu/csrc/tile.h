@@ -25,12 +25,6 @@ LOCKSTEP_INLINE void prefetch_range(const void* start, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += 64) prefetch(start, offset);
 }
 
-// What to prefetch while accumulating: as much as is being read, from `start` on, in steps of `step` bytes.
-struct Ahead {
-  const void* start;
-  int64_t offset, step;
-};
-
 // sums[row][vector] += x[row] * (the vector at columns[vector] + offset).
 template <int Rows, int Vectors, class Number>
 LOCKSTEP_INLINE void add_term(Floats (&sums)[Rows][Vectors], const float* x, int64_t x_stride,
@@ -44,16 +38,6 @@ LOCKSTEP_INLINE void add_term(Floats (&sums)[Rows][Vectors], const float* x, int
     LOCKSTEP_UNROLL
     for (int vector = 0; vector < Vectors; ++vector)
       sums[row][vector] = fma(factor, weights[vector], sums[row][vector]);
-  }
-}
-
-// Adds `depth` terms, whose weights lie `step` apart.
-template <int Rows, int Vectors, class Number>
-LOCKSTEP_INLINE void accumulate(Floats (&sums)[Rows][Vectors], const float* x, int64_t x_stride,
-                                const Number* const* columns, int64_t step, int64_t depth, Ahead ahead) {
-  for (int64_t k = 0; k < depth; ++k) {
-    prefetch<Vectors * kLanes * sizeof(Number)>(ahead.start, ahead.offset + k * ahead.step);
-    add_term(sums, x + k, x_stride, columns, k * step);
   }
 }
 

@@ -79,6 +79,16 @@ LOCKSTEP_INLINE Vector in_register(Vector x) {
   return x;
 }
 
+// Makes the compiler compute `x` before the prefetches that follow. Otherwise it bunches all of a loop's at its top,
+// where they stall it.
+template <class Vector>
+LOCKSTEP_INLINE Vector in_order(Vector x) {
+#if defined(LOCKSTEP_AVX512) || defined(LOCKSTEP_AVX2)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 LOCKSTEP_INLINE Floats splat(float x) { return x - Floats{}; }
 LOCKSTEP_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 LOCKSTEP_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
