@@ -7,8 +7,6 @@
 namespace lockstep {
 namespace {
 
-constexpr int64_t kChannels = 256;  // Per item of work.
-
 thread_local Scratch<float> rows;
 
 void convolve(const Convolution& op, int64_t first, int64_t count) {
@@ -31,8 +29,9 @@ void convolve(const Convolution& op, int64_t first, int64_t count) {
 }  // namespace
 
 void convolution(const Convolution& op) {
-  parallel_for(divide_up(op.channels, kChannels), [&](int64_t item) {
-    convolve(op, item * kChannels, std::min(kChannels, op.channels - item * kChannels));
+  const int64_t each = op.tokens < 8 ? 256 : 64;  // So many channels are enough work for an item.
+  parallel_for(divide_up(op.channels, each), [&](int64_t item) {
+    convolve(op, item * each, std::min(each, op.channels - item * each));
   });
 }
 
