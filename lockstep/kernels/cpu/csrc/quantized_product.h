@@ -21,8 +21,8 @@ constexpr int panels_in_tile(int rows) { return rows > 1 && kPanelVectors == 1 ?
 template <class Group>
 constexpr int kChunkGroups = 512 / Group::kSize;
 
-// The shape of a tile on decoded weights. Flipping their bits can read them from memory at no cost, so it is then the
-// two vectors that each word of a row brings which had better be shared.
+// The shape of a tile on decoded weights. With flips, a word of a row takes two loads, while the instruction that flips
+// the weights loads them for nothing. So one row then goes over the whole strip.
 template <class Group>
 constexpr int kDecodedRows = Group::kFlips ? 1 : kQuantizedRows;
 template <class Group>
