@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.gpu_check.drafts import drafting_freely
 from tests.checkpoints import write_tiny
-from tests.engine.pricing import cheap_drafts
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _drafts_ignore_the_clock():
-    """Drafts would otherwise come and go with the machine's load, and seldom pay for a tiny model."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lockstep.engine.startup.Policy", cheap_drafts)
+    with drafting_freely():
         yield
 
 

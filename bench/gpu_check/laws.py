@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from bench.gpu_check.drafts import drafting_freely
 from bench.gpu_check.records import Row
 from bench.gpu_check.setting import Setting
 from lockstep import Completion, Engine, SamplingParams, Score
@@ -27,7 +28,7 @@ def check(setting: Setting) -> Iterator[Row]:
         engine.generate_batch(prompts, SamplingParams(max_tokens=1, seed=9))
         yield _compare("used = fresh", [engine.generate(*request) for request in requests], alone)
         _require(engine, "reused_tokens")
-    with load(draft="ngram") as engine:
+    with drafting_freely(), load(draft="ngram") as engine:
         yield _compare("drafted = plain", [_forgetting(engine).generate(*request) for request in requests], alone)
         _require(engine, "accepted")
 

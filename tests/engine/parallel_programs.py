@@ -16,10 +16,10 @@ import psutil
 import torch
 from torch import distributed
 
+from bench.gpu_check.drafts import cheap_drafts
 from lockstep import Engine, SamplingParams, vocab_parallel_cross_entropy
 from lockstep.engine import startup
 from lockstep.models.sharding.ranks import Ranks
-from tests.engine.pricing import cheap_drafts
 from tests.extras import installed
 
 PROMPT = "The sea is cold and the tea is green and the sea is"

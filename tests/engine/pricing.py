@@ -1,24 +1,6 @@
 """Gives passes a price in place of their time, so that no draft depends on the clock."""
 
-from lockstep.engine.drafting.costs import PassCosts
 from lockstep.engine.drafting.policy import Policy
-
-
-class KnownCosts(PassCosts):
-    """Its guess is right from the start."""
-
-    def knows(self, rows):
-        return True
-
-    def note(self, rows, seconds):
-        pass
-
-
-def cheap_drafts(draft_size):
-    """A policy for which nearly every guess is worth a row."""
-    policy = Policy(draft_size)
-    policy.costs, policy.draft_costs = KnownCosts(lambda rows: 1 + rows / 1000), KnownCosts(lambda rows: rows / 1000)
-    return policy
 
 
 class Bill:

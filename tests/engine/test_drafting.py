@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from bench.gpu_check.drafts import KnownCosts
 from lockstep import save_quantized
 from lockstep.engine.drafting.costs import PassCosts
 from lockstep.engine.drafting.ngrams import Ngrams
@@ -12,7 +13,7 @@ from lockstep.engine.drafting.odds import UNSEEN, Odds, model_kind
 from lockstep.engine.drafting.policy import Draft
 from lockstep.engine.runner.passes import Pass
 from lockstep.kernels.ops.sample import Sampling
-from tests.engine.pricing import Bill, KnownCosts
+from tests.engine.pricing import Bill
 from tests.engine.support import PROMPT, forcing, greedy, random_ids, seeded, watch_passes
 
 
