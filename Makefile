@@ -53,7 +53,7 @@ bench: $(VENV)/.bench
 # Builds the kernels anew under AddressSanitizer and UBSan, whose runtimes Python has to load first.
 # ThreadSanitizer needs a program of its own, which is `portable-races`.
 KERNEL_TESTS := $(patsubst %,tests/kernels/test_%.py,linear packing attention convolution experts delta_rule sample \
-	checks programs functions) \
+	resample checks programs functions) \
 	tests/models/test_quantize.py
 sanitize: $(VENV)/.dev portable-races
 	CXX=g++ LOCKSTEP_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" \

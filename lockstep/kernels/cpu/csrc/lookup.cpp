@@ -49,7 +49,7 @@ void read_row(const Matrix& matrix, int64_t row, float* out) {
   } else if (is_packed(matrix, row / kStrip)) {
     std::vector<BFloat> unpacked(matrix.columns);
     PackedStrip(matrix, row / kStrip).unpack_output(row % kStrip, unpacked.data());
-    std::ranges::transform(unpacked, out, widen);
+    for (const BFloat weight : unpacked) *out++ = widen(weight);
   } else {
     for (int64_t column = 0; column < matrix.columns; ++column) out[column] = dense_value(matrix, row, column);
   }
