@@ -4,9 +4,8 @@ import math
 from typing import Any
 
 from bench.material import shape
+from lockstep.kernels.ops.attention import CACHE_FORMATS
 from lockstep.models.random_weights import stored_shapes
-
-_CACHE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
 
 
 def step_bytes(model: str, stats: dict[str, Any], context: float) -> float:
@@ -16,7 +15,7 @@ def step_bytes(model: str, stats: dict[str, Any], context: float) -> float:
 
 
 def cache_bytes(model: str, stats: dict[str, Any], tokens: float) -> float:
-    return tokens * shape(model).cache_values() * _CACHE_BYTES[stats["cache_dtype"]]
+    return tokens * shape(model).cache_values() * CACHE_FORMATS[stats["cache_dtype"]].itemsize
 
 
 def attention_products(model: str, length: int) -> int:

@@ -60,7 +60,7 @@ struct FloatProduct {
   template <int Outputs>
   void multiply_packed(const PackedStrip& strip, int first, float* sums) const {
     prefetch(&strip.codebook, 2 * sizeof(Codebook));
-    for (size_t line = 0; line < strip.outliers.size_bytes(); line += 64) prefetch(strip.outliers.data(), line);
+    prefetch_range(strip.outliers.data(), strip.outliers.size_bytes());
     sum_columns(PackedReader<Outputs>(strip, first), sums);
     for (const Outlier outlier : strip.outliers) {
       if (!outlier.is_inside(matrix.columns) || outlier.output < first || outlier.output >= first + Outputs) continue;
@@ -122,10 +122,10 @@ struct FloatProduct {
   LOCKSTEP_INLINE static void add_tile(const float* x, const float* weights, int depth, bool continues, float* out) {
     Floats sums[Count][kTileVectors] = {};
     if (continues) load_tile(sums, out, kSumsStride);
-    const float* columns[] = {weights, weights + kLanes, weights + 2 * kLanes};
     for (int64_t k = 0; k < depth; ++k) {  // Unrolled, this loop would make GCC spill the sums.
       prefetch(x, (kChunk + k) * Count * sizeof(float));
-      add_term(sums, x + k, kChunk, columns, k * kTileWidth);
+      add_products(sums, x + k, kChunk,
+                   [&](int vector) LOCKSTEP_ALWAYS { return load(weights + k * kTileWidth + vector * kLanes); });
     }
     store_tile(sums, out, kSumsStride);
   }

@@ -25,19 +25,32 @@ LOCKSTEP_INLINE void prefetch_range(const void* start, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += 64) prefetch(start, offset);
 }
 
-// sums[row][vector] += x[row] * (the vector at columns[vector] + offset).
-template <int Rows, int Vectors, class Number>
-LOCKSTEP_INLINE void add_term(Floats (&sums)[Rows][Vectors], const float* x, int64_t x_stride,
-                              const Number* const* columns, int64_t offset) {
-  Floats weights[Vectors];
+// A tile of `Ints` keeps its 32-bit factors and sums in the place of floats.
+template <class Vector>
+LOCKSTEP_INLINE Vector broadcast(const float* source) {
+  if constexpr (std::is_same_v<Vector, Floats>) return splat(*source);
+  else return read<int32_t>(source) + Ints{};
+}
+
+// sums[row][vector] += x[row * step] * vector_at(vector). The factors that are fewer are the ones held in registers.
+template <int Rows, int Vectors, class Vector, class Load>
+LOCKSTEP_INLINE void add_products(Vector (&sums)[Rows][Vectors], const float* x, int64_t step, const Load& vector_at) {
+  constexpr bool kHoldsRows = Rows < Vectors;
+  constexpr int kHeld = kHoldsRows ? Rows : Vectors, kPassing = kHoldsRows ? Vectors : Rows;
+  const auto factor = [&](bool is_row, int i) LOCKSTEP_ALWAYS {
+    return in_register(is_row ? broadcast<Vector>(x + i * step) : vector_at(i));
+  };
+  Vector held[kHeld];
   LOCKSTEP_UNROLL
-  for (int vector = 0; vector < Vectors; ++vector) weights[vector] = in_register(load(columns[vector] + offset));
+  for (int i = 0; i < kHeld; ++i) held[i] = factor(kHoldsRows, i);
   LOCKSTEP_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    const Floats factor = splat(x[row * x_stride]);
+  for (int j = 0; j < kPassing; ++j) {
+    const Vector passing = factor(!kHoldsRows, j);
     LOCKSTEP_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector)
-      sums[row][vector] = fma(factor, weights[vector], sums[row][vector]);
+    for (int i = 0; i < kHeld; ++i) {
+      Vector& sum = sums[kHoldsRows ? i : j][kHoldsRows ? j : i];
+      sum = fma(held[i], passing, sum);
+    }
   }
 }
 

@@ -112,6 +112,23 @@ LOCKSTEP_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Each lane of `a` and `b` holds two 16-bit integers. This adds both of their products to that lane of `sums`.
+LOCKSTEP_INLINE Ints fma(Ints a, Ints b, Ints sums) {
+#if defined(LOCKSTEP_AVX512)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#elif defined(LOCKSTEP_AVX2) && defined(__AVXVNNI__)
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+#elif defined(LOCKSTEP_AVX2)
+  return in_register(sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+#elif defined(LOCKSTEP_NEON)
+  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
+  return vaddq_s32(sums, vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
+#else
+  const auto low = [](Ints x) { return Ints(Words(x) << 16) >> 16; };
+  return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
 // Bit i is set where a[i] >= b[i].
 LOCKSTEP_INLINE unsigned lanes_at_least(Floats a, Floats b) {
 #if defined(LOCKSTEP_AVX512)

@@ -26,23 +26,6 @@ LOCKSTEP_INLINE Ints load(const BytePair* source) {
 #endif
 }
 
-// Adds both products of each lane's levels to `sums`.
-LOCKSTEP_INLINE Ints fma(Ints a, Ints b, Ints sums) {
-#if defined(LOCKSTEP_AVX512)
-  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
-#elif defined(LOCKSTEP_AVX2) && defined(__AVXVNNI__)
-  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
-#elif defined(LOCKSTEP_AVX2)
-  return in_register(sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
-#elif defined(LOCKSTEP_NEON)
-  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
-  return vaddq_s32(sums, vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
-#else
-  const auto low = [](Ints x) { return Ints(Words(x) << 16) >> 16; };
-  return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
-#endif
-}
-
 // The largest 16-bit level with which a sum of `count` products with bytes fits 32 bits.
 constexpr int most_short(int64_t count) { return std::min<int64_t>(INT16_MAX, INT32_MAX / (128 * count)); }
 

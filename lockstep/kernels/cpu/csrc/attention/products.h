@@ -38,34 +38,6 @@ struct Operands {
   }
 };
 
-template <class Vector>
-LOCKSTEP_INLINE Vector broadcast(const float* source) {
-  if constexpr (std::is_same_v<Vector, Floats>) return splat(*source);
-  else return read<int32_t>(source) + Ints{};
-}
-
-// sums[row][vector] += x[row * step] * vector_at(vector). The factors that are fewer are the ones held in registers.
-template <int Rows, int Vectors, class Vector, class Load>
-LOCKSTEP_INLINE void add_products(Vector (&sums)[Rows][Vectors], const float* x, int64_t step, const Load& vector_at) {
-  constexpr bool kHoldsRows = Rows < Vectors;
-  constexpr int kHeld = kHoldsRows ? Rows : Vectors, kPassing = kHoldsRows ? Vectors : Rows;
-  const auto factor = [&](bool is_row, int i) LOCKSTEP_ALWAYS {
-    return in_register(is_row ? broadcast<Vector>(x + i * step) : vector_at(i));
-  };
-  Vector held[kHeld];
-  LOCKSTEP_UNROLL
-  for (int i = 0; i < kHeld; ++i) held[i] = factor(kHoldsRows, i);
-  LOCKSTEP_UNROLL
-  for (int j = 0; j < kPassing; ++j) {
-    const Vector passing = factor(!kHoldsRows, j);
-    LOCKSTEP_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      Vector& sum = sums[kHoldsRows ? i : j][kHoldsRows ? j : i];
-      sum = fma(held[i], passing, sum);
-    }
-  }
-}
-
 // Sums `terms` for one tile and one strip of columns. If it `resumes`, earlier terms are in the output already.
 //
 // A source is a matrix whose `walk<Vectors>(column, terms, visit)` calls `visit(term, vector_at)` for each term.
