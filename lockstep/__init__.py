@@ -20,6 +20,7 @@ from lockstep.support.errors import (
     OutOfMemoryError,
     PromptTooLongError,
 )
+from lockstep.text.chat.conversation import Chat
 from lockstep.text.tokenizer import Tokenizer
 from lockstep.torchtune.decoder import TransformerDecoder, load_model
 from lockstep.torchtune.generation import (
@@ -38,6 +39,7 @@ __all__ = [
     "BeamSearch",
     "BuildError",
     "Candidate",
+    "Chat",
     "CheckpointError",
     "Chunk",
     "Completion",

@@ -1,10 +1,13 @@
 """Skips a test where an extra that it needs is not installed. The tests of the core run without any."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
+from packaging.version import Version
 
 MODULES = {
+    "chat": [],  # The tests always have transformers, and only its version can fall short.
     "constrained": ["llguidance"],
     "eval": ["lm_eval"],
     "plot": ["matplotlib"],
@@ -14,6 +17,8 @@ MODULES = {
 
 
 def installed(extra):
+    if extra == "chat":
+        return Version(version("transformers")) >= Version("5.27")
     return all(map(find_spec, MODULES[extra]))
 
 

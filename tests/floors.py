@@ -16,6 +16,7 @@ def floors():
     settings = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))
     groups = settings["project"]["optional-dependencies"]
     groups |= {"build": settings["build-system"]["requires"], "core": settings["project"]["dependencies"]}
+    del groups["chat"]  # Its transformers refuses the floor of huggingface_hub, so the oldest environment lacks it.
     for group, requirements in groups.items():
         for requirement in requirements:
             if match := re.match(r"([\w.-]+)[^;]*>=\s*([\d.]+)", requirement):

@@ -76,6 +76,7 @@ def test_apps_use_only_public_names():
 
 
 def test_nothing_imports_transformers_or_the_tests():
+    """Only `text/chat/extra.py` reaches transformers, by name and when a call needs the extra."""
     assert [pair for pair in imports("") if pair[1].split(".")[0] in ("transformers", "tests", "bench")] == []
 
 

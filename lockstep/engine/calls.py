@@ -63,12 +63,12 @@ def _seed(runtime: Runtime, request: Request) -> int:
 
 
 def _grammar(runtime: Runtime, request: Request) -> Grammar | None:
-    if request.params.json_schema is None and request.params.regex is None:
+    if request.constraint is None:
         return None
-    with blaming("json_schema" if request.params.regex is None else "regex"):
-        from lockstep.engine.tokens.grammars import compile_grammar  # It needs an extra.
+    with blaming(request.constraint):
+        from lockstep.engine.tokens.grammars.masks import compile_grammar  # It needs an extra.
 
-        return compile_grammar(runtime, request.params, len(request.prompt))
+        return compile_grammar(runtime, request)
 
 
 def _method(runtime: Runtime, request: Request) -> Method:

@@ -33,7 +33,7 @@ class Runtime:
     weights_version: int = 0
     counts: Counter[str] = field(default_factory=Counter)
     seeds: Random = field(default_factory=Random)  # A request that brings no seed gets one from here.
-    grammar_tokenizer: Any = None  # The first request with a grammar makes it.
+    grammar_tokenizers: dict[frozenset[int], Any] = field(default_factory=dict)  # See `tokens.grammars.masks`.
 
     @property
     def vocab_size(self) -> int:

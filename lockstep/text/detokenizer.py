@@ -4,12 +4,20 @@ import codecs
 import copy
 from collections.abc import Sequence
 from itertools import islice
-from typing import Self
+from typing import NamedTuple, Self
 
 from lockstep.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _MAX_UNFINISHED_BYTES = 3
+
+
+class Part(NamedTuple):
+    """The text of one token, or some of it. A special token is spelled out, even if the completion does not show it."""
+
+    text: str
+    token: int | None = None  # It is None unless this is the token's whole text.
+    shown: bool = True
 
 
 class Detokenizer:

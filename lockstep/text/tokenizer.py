@@ -5,17 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.support.errors import CheckpointError
-from lockstep.text.chat import ChatTemplate, find_template
+from lockstep.text.chat.conversation import Chat
+from lockstep.text.chat.extra import from_transformers
+from lockstep.text.chat.reading import Dialect
+from lockstep.text.chat.template import ChatTemplate, find_templates
 from lockstep.text.vocabularies import choose_vocabulary_files, load_vocabulary
 from lockstep.text.vocabularies.base import TokenizerSettings, Vocabulary
+
+Conversation = Chat | Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
     """A checkpoint's vocabulary and chat template. It is `engine.tokenizer`, and threads can share it."""
 
-    def __init__(self, vocabulary: Vocabulary, template: str | None) -> None:
-        self._vocabulary = vocabulary
-        self._template = template and ChatTemplate(template, vocabulary.roles)
+    def __init__(self, vocabulary: Vocabulary, templates: Mapping[str, str], response_template: Any = None) -> None:
+        self._vocabulary, self._response_template = vocabulary, response_template
+        self._templates = {name: ChatTemplate(source, vocabulary.roles) for name, source in templates.items()}
+        self._dialects: dict[ChatTemplate, Dialect] = {}
         self._bytes: dict[tuple[int, bool], bytes] = {}
         self.vocab_size = vocabulary.size
         # The special tokens that `encode` puts before and after a text.
@@ -33,18 +39,32 @@ class Tokenizer:
         """Encode text that follows other tokens: no special token and no space is put before it."""
         return self._vocabulary.encode(_checked(text), first=False)
 
-    def apply_chat_template(self, messages: Sequence[Mapping[str, Any]], tokenize: bool = True) -> str | list[int]:
+    def apply_chat_template(self, messages: Conversation, tokenize: bool = True) -> str | list[int]:
         """A conversation up to the start of the reply, as ids or as text. The name is that of transformers."""
         return self.encode_chat(messages) if tokenize else self.render_chat(messages)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Conversation) -> list[int]:
         """Encode a conversation up to the start of the reply. The template writes all the special tokens."""
         return self.encode(self.render_chat(messages), add_special_tokens=False)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if not self._template:
+    def render_chat(self, messages: Conversation) -> str:
+        chat = messages if isinstance(messages, Chat) else Chat(messages)
+        return self._template_for(chat).render(chat)
+
+    def require_reply_parser(self) -> None:
+        """Import what `Completion.message` needs, or raise now the error that it would raise."""
+        from_transformers("chat_parsing", "a parsed reply")
+
+    def dialect_for(self, chat: Chat) -> Dialect:
+        if (template := self._template_for(chat)) not in self._dialects:
+            self._dialects[template] = Dialect(template.source, self._vocabulary, self._response_template)
+        return self._dialects[template]
+
+    def _template_for(self, chat: Chat) -> ChatTemplate:
+        name = "tool_use" if chat.tools is not None and "tool_use" in self._templates else "default"
+        if name not in self._templates:
             raise ValueError("this model has no chat template: pass the prompt as text instead of messages")
-        return self._template.render(messages)
+        return self._templates[name]
 
     def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """Encode the joined text, and split it where it stops agreeing with the context's own encoding.
@@ -128,7 +148,7 @@ def load_tokenizer(folder: Path, model_config: Mapping[str, Any]) -> Tokenizer |
         return None
     settings = TokenizerSettings.read(folder, model_config)
     vocabulary = load_vocabulary([folder / name for name in files], settings)
-    return Tokenizer(vocabulary, find_template(folder, settings.options))
+    return Tokenizer(vocabulary, find_templates(folder, settings.options), settings.options.get("response_template"))
 
 
 def load_gguf_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
@@ -137,7 +157,8 @@ def load_gguf_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
         return None
     from lockstep.text.vocabularies.gguf.vocabulary import GgufVocabulary
 
-    template = metadata.get("tokenizer.chat_template")  # Of several named templates, this is the default one.
-    if not isinstance(template, str | None):
-        raise CheckpointError("the GGUF file's tokenizer is damaged: tokenizer.chat_template must be a string")
-    return Tokenizer(GgufVocabulary(metadata), template)
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    for key in keys.values():
+        if not isinstance(metadata.get(key), str | None):
+            raise CheckpointError(f"the GGUF file's tokenizer is damaged: {key} must be a string")
+    return Tokenizer(GgufVocabulary(metadata), {name: metadata[key] for name, key in keys.items() if metadata.get(key)})

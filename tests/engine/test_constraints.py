@@ -1,10 +1,12 @@
 import json
+import math
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
-from lockstep import SamplingParams
+from lockstep import InvalidValueError, SamplingParams
 from tests.engine.support import joined
 from tests.extras import needs
 from tests.models.conftest import write_sentencepiece
@@ -63,7 +65,13 @@ def test_with_other_methods(load, tiny):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"regex": "("}, {"json_schema": {"type": "colour"}}, {"json_schema": {"$ref": "#/missing"}}],
+    [
+        {"regex": "("},
+        {"json_schema": {"type": "colour"}},
+        {"json_schema": {"$ref": "#/missing"}},
+        {"grammar": "root ::= ("},
+        {"grammar": "start: nothing"},
+    ],
     ids=str,
 )
 def test_an_invalid_grammar_is_refused_before_any_compute(engine, fields):
@@ -72,6 +80,41 @@ def test_an_invalid_grammar_is_refused_before_any_compute(engine, fields):
     assert engine.stats()["prefill_tokens"] == 0
 
 
-def test_a_grammar_that_ends_before_min_tokens(engine):
-    with pytest.raises(FloatingPointError, match="no token"):
-        engine.generate("It is", SamplingParams(regex="a", min_tokens=5))
+@pytest.mark.parametrize(
+    ("fields", "texts"),
+    [
+        ({"regex": "yes|no", "min_tokens": 6}, {"yes", "no"}),
+        ({"regex": "a{1,5}", "min_tokens": 4}, {"aaaa", "aaaaa"}),
+        ({"regex": "(xy){4}", "no_repeat_ngram_size": 2}, {"xyxyxyxy"}),
+        ({"regex": "x+", "no_repeat_ngram_size": 2, "min_tokens": 6}, {"xx"}),
+        ({"choice": ["a.b", 'x"|\n', "<s>"]}, {"a.b", 'x"|\n', "<s>"}),
+        ({"grammar": 'start: "a" ("b" | "c")'}, {"ab", "ac"}),
+        ({"grammar": 'root ::= "a" [bc]'}, {"ab", "ac"}),
+    ],
+    ids=str,
+)
+def test_the_output_ends_with_its_grammar_whatever_else_is_asked(engine, fields, texts):
+    outs = engine.generate_batch(["It is"], SamplingParams(seed=0, **fields), n=8)
+    assert {(out.finish_reason, out.error) for out in outs} == {("stop", None)}
+    assert {out.text for out in outs} <= texts
+    assert {out.text for out in engine.beam_search("It is", SamplingParams(**fields), beams=1)} <= texts
+
+
+def test_a_bias_that_bans_the_grammar_is_blamed(engine):
+    with pytest.raises(InvalidValueError, match="bans every token") as caught:
+        engine.generate("It is", SamplingParams(regex="x", logit_bias={engine.tokenizer.token_id("x"): -math.inf}))
+    assert caught.value.param == "logit_bias"
+
+
+def test_a_pydantic_class_is_a_schema_with_a_warning_for_what_is_not_enforced(engine):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Listing(pydantic.BaseModel):
+        sizes: set[int]
+        file: Path
+
+    bias = {engine.tokenizer.token_id(letter): 6.0 for letter in '"]'}
+    with pytest.warns(UserWarning, match="json_schema is not enforced") as warned:
+        out = engine.generate("It is", SamplingParams(json_schema=Listing, seed=0, logit_bias=bias))
+    Listing.model_validate_json(out.text)
+    assert all(word in str([each.message for each in warned]) for word in ("uniqueItems", "path"))

@@ -95,10 +95,11 @@ def test_a_pass_draws_its_rows_in_one_call_and_keeps_the_raw_logits(load, monkey
 
 @needs("constrained")
 def test_a_row_that_is_left_no_token_ends_only_its_own_request(engine):
-    good, bad = seeded(regex="[a-z ]+", repetition_penalty=1.2), seeded(regex="ab", min_tokens=5, ignore_eos=False)
+    good = seeded(regex="[a-z ]+", repetition_penalty=1.2)
+    bad = seeded(logit_bias=dict.fromkeys(range(1, 320), -torch.inf), no_repeat_ngram_size=1)
     first, failed, last = engine.generate_batch([PROMPT] * 3, [good, bad, good])
     assert first == last == engine.generate(PROMPT, good)
-    assert failed.text == "ab" and "left no token" in str(failed.error)
+    assert failed.token_ids == [0] and "left no token" in str(failed.error)
 
 
 def test_a_failed_draw_ends_only_the_requests_in_it(engine, monkeypatch):

@@ -27,8 +27,9 @@ from lockstep.support.errors import blaming
 
 MAX_STOPS = 256  # This limits the stop strings, and also the stop sequences.
 MAX_STOP_LENGTH = 1024  # It counts characters or ids.
-MAX_GRAMMAR_LENGTH = 1 << 18  # It counts the characters of a regex, or of a schema as JSON.
+MAX_GRAMMAR_LENGTH = 1 << 18  # It counts the characters of a regex, a grammar or all choices, or of a schema as JSON.
 MAX_SCHEMA_DEPTH = 64
+GRAMMAR_FIELDS = ("json_schema", "regex", "choice", "grammar")
 
 
 def _positive(most: float) -> Check:
@@ -85,8 +86,18 @@ def _grammar_text(name: str, value: Any) -> str:
     return value
 
 
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    choices = items(name, value, MAX_GRAMMAR_LENGTH)
+    if not choices or not all(isinstance(choice, str) for choice in choices):
+        raise TypeError(f"{name} must be a list of at least one string")
+    _grammar_text(name, "".join(choices))
+    return choices
+
+
 def _json_schema(name: str, value: Any) -> dict[str, Any]:
-    """A copy of the schema, given as a mapping or as JSON."""
+    """A copy of the schema, given as a mapping, as JSON or as a pydantic class."""
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
     too_deep = ValueError(f"{name} is nested more than {MAX_SCHEMA_DEPTH} levels deep")
     try:
         text = value if isinstance(value, str) else json.dumps(dict(value) if isinstance(value, Mapping) else value)
@@ -153,11 +164,14 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = setting(None, _logit_bias, hash=False)
     no_repeat_ngram_size: int = _sampling(0, optional(integer, 0), "Never repeat a run of this many tokens.")
     dola_layers: str | Sequence[int] | None = setting(None, check_dola_layers)
-    json_schema: Mapping[str, Any] | str | None = setting(None, _json_schema, hash=False)
+    json_schema: Mapping[str, Any] | str | type | None = setting(None, _json_schema, hash=False)
     regex: str | None = _method(None, _grammar_text, "Write text that matches this regular expression.")
+    choice: Sequence[str] | None = setting(None, _choices)
+    grammar: str | None = _method(None, _grammar_text, "Write text that follows this grammar, in Lark or GBNF.")
     logits_processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = setting((), optional(_callables, ()))
     stopping_criteria: Sequence[Callable[[Tensor, Tensor], Any]] = setting((), optional(_callables, ()))
 
+    skip_special_tokens: bool = _sampling(True, flag, "Leave special tokens out of the text.")
     top_logprobs: int = _sampling(0, integer, "Report this many of the likeliest tokens at each position.")
     logprobs_mode: str = _sampling("raw", one_of(MODES), "raw, tempered or processed.")
     return_logits: bool = setting(False, flag)
@@ -170,5 +184,6 @@ class SamplingParams:
         with blaming("min_tokens"):
             if self.max_tokens is not None and self.min_tokens > self.max_tokens:
                 raise ValueError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
-        if self.json_schema is not None and self.regex is not None:
-            raise ValueError("give json_schema or regex, not both")
+        if len(given := [name for name in GRAMMAR_FIELDS if getattr(self, name) is not None]) > 1:
+            with blaming(given[1]):
+                raise ValueError(f"give {given[0]} or {given[1]}, not both")

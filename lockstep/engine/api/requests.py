@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.engine.api.params import SamplingParams
+from lockstep.engine.api.params import GRAMMAR_FIELDS, SamplingParams
 from lockstep.engine.cache.layout import CAUSAL, Layout
 from lockstep.engine.runtime import Runtime
 from lockstep.support.checks import integer, items, token_ids
-from lockstep.support.errors import blaming
+from lockstep.support.errors import ArgumentError, blaming
+from lockstep.text.chat.conversation import Chat, constrains_calls
+from lockstep.text.chat.messages import is_record, text_of
+from lockstep.text.chat.reading import Reading
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
 Text = str | Sequence[int]
 
 # No vocabulary averages anything like this, so longer text is refused without the cost of encoding it.
@@ -48,6 +51,9 @@ class Request:
     params: SamplingParams
     stop_ids: frozenset[int]
     limit: int  # The most new tokens. It is `max_tokens`, or fewer if `max_seq_len` comes first.
+    constraint: str | None  # The name of the setting that asks for a grammar.
+    chat: Chat | None
+    reading: Reading | None  # It says how to parse the reply to a chat.
 
 
 def check_request(runtime: Runtime, prompt: Prompt, params: SamplingParams | None, frame: Framing) -> Request:
@@ -63,8 +69,17 @@ def check_request(runtime: Runtime, prompt: Prompt, params: SamplingParams | Non
     if params.stop:
         with blaming("stop"):
             runtime.require_tokenizer("a stop string")
+    constraint = next((name for name in GRAMMAR_FIELDS if getattr(params, name) is not None), None)
+    chat, reading, keep = None, None, params.truncate_prompt_tokens
     with blaming("prompt"):
-        tokens, layout = frame(runtime, prompt, encode_prompt(runtime, prompt, params.truncate_prompt_tokens))
+        if isinstance(prompt := _sorted_out(prompt), Chat):
+            chat, constraint = prompt, constraint or ("tools" if constrains_calls(prompt) else None)
+            text, tokenizer = _render(runtime, chat, keep), runtime.require_tokenizer("a chat prompt")
+            reading = tokenizer.dialect_for(chat).reading(chat, text, constrained=bool(constraint))
+            ids = _encode_text(runtime, text, keep, rendered=True)
+        else:
+            ids = encode_prompt(runtime, prompt, keep)
+        tokens, layout = frame(runtime, prompt, ids)
 
     limit = params.max_tokens
     if limit is None:
@@ -74,26 +89,19 @@ def check_request(runtime: Runtime, prompt: Prompt, params: SamplingParams | Non
         problem = f"the prompt has {len(tokens)} tokens, which leaves no room for a new one within"
         raise runtime.too_long(problem, "shorten the prompt, or set truncate_prompt_tokens")
     # Once a grammar is complete it allows nothing but eos.
-    ignores_eos = params.ignore_eos and params.json_schema is None and params.regex is None
+    ignores_eos = params.ignore_eos and constraint is None
     stop_ids = frozenset(params.stop_token_ids) | (frozenset() if ignores_eos else runtime.special.eos)
-    return Request(tokens, layout, params, stop_ids, min(limit, runtime.max_seq_len - len(tokens)))
+    limit = min(limit, runtime.max_seq_len - len(tokens))
+    return Request(tokens, layout, params, stop_ids, limit, constraint, chat, reading)
 
 
 def encode_prompt(runtime: Runtime, prompt: Prompt, keep: int | None = None) -> list[int]:
-    """A string, ids or chat messages as ids: all of them, or the last `keep`."""
+    """A string, ids or a chat as ids: all of them, or the last `keep`."""
+    if isinstance(prompt := _sorted_out(prompt), Chat):
+        return _encode_text(runtime, _render(runtime, prompt, keep), keep, rendered=True)
     if isinstance(prompt, str):
-        if keep:
-            prompt = prompt[-MAX_CHARACTERS_PER_TOKEN * (runtime.max_seq_len + 1) :]
-        else:
-            _refuse_long_text(runtime, len(prompt))
-        ids = runtime.require_tokenizer("a text prompt").encode_prompt(prompt)
-    elif (listed := items("a prompt that is not a string", prompt)) and isinstance(listed[0], Mapping):
-        if not keep:
-            _refuse_long_text(runtime, sum(len(str(message)) for message in listed))
-        ids = runtime.require_tokenizer("a chat prompt").encode_chat(listed)
-    else:
-        ids = list(listed)
-    return token_ids("the prompt", ids[-keep:] if keep else ids, runtime.vocab_size)
+        return _encode_text(runtime, prompt, keep)
+    return token_ids("the prompt", prompt[-keep:] if keep else prompt, runtime.vocab_size)
 
 
 def encode_continuation(runtime: Runtime, continuation: Text) -> list[int]:
@@ -101,6 +109,37 @@ def encode_continuation(runtime: Runtime, continuation: Text) -> list[int]:
         _refuse_long_text(runtime, len(continuation))
         continuation = runtime.require_tokenizer("scoring text").encode_continuation(continuation)
     return token_ids("the continuation", continuation, runtime.vocab_size)
+
+
+def _sorted_out(prompt: Prompt) -> str | Chat | tuple[int, ...]:
+    """Plain messages are a chat whose whole output follows the request's grammar."""
+    if isinstance(prompt, str | Chat):
+        return prompt
+    listed = items("a prompt that is not a string", prompt)
+    if not (listed and is_record(listed[0])):
+        return listed
+    try:
+        return Chat(listed, free_reasoning=False)
+    except ArgumentError as error:
+        error.param = "prompt"
+        raise
+
+
+def _render(runtime: Runtime, chat: Chat, keep: int | None) -> str:
+    if not keep:
+        _refuse_long_text(runtime, sum(len(message["role"]) + len(text_of(message)) for message in chat.messages))
+    return runtime.require_tokenizer("a chat prompt").render_chat(chat)
+
+
+def _encode_text(runtime: Runtime, text: str, keep: int | None, rendered: bool = False) -> list[int]:
+    """A template has `rendered` all of a chat's special tokens itself."""
+    if keep:
+        text = text[-MAX_CHARACTERS_PER_TOKEN * (runtime.max_seq_len + 1) :]
+    else:
+        _refuse_long_text(runtime, len(text))
+    tokenizer = runtime.require_tokenizer("a text prompt")
+    ids = tokenizer.encode(text, add_special_tokens=False) if rendered else tokenizer.encode_prompt(text)
+    return token_ids("the prompt", ids[-keep:] if keep else ids, runtime.vocab_size)
 
 
 def _refuse_long_text(runtime: Runtime, characters: int) -> None:

@@ -1,8 +1,12 @@
 """What an engine returns."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
+from typing import Any
 
 from torch import Tensor
+
+from lockstep.text.chat.reply import Reply
 
 TopLogprobs = list[tuple[int, float]]
 
@@ -35,9 +39,19 @@ class Completion:
     scores: Tensor | None = field(default=None, compare=False)  # [new, vocab]: the logits after all processing
     hidden_states: Tensor | None = field(default=None, compare=False)  # [new, layers + 1, dim]
     attentions: Tensor | None = field(default=None, compare=False)  # [new, attention layers, heads, prompt + new - 1]
+    _reply: InitVar[Reply | None] = None  # It is not a field, so that `asdict` and `==` see only data.
+
+    def __post_init__(self, _reply: Reply | None) -> None:
+        vars(self)["_reply"] = _reply
+
+    @property
+    def message(self) -> dict[str, Any] | None:
+        """The reply to a chat as a message, with its reasoning and tool calls set apart. It needs the `chat` extra."""
+        reply = vars(self).get("_reply")
+        return reply and reply.message()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Chunk:
     """A piece of a stream. Joined, the chunks give the completion, which the last one also carries whole."""
 
@@ -46,6 +60,16 @@ class Chunk:
     logprobs: list[float]
     top_logprobs: list[TopLogprobs]
     completion: Completion | None = None
+    _delta: InitVar[Callable[[], dict[str, Any]] | None] = None
+
+    def __post_init__(self, _delta: Callable[[], dict[str, Any]] | None) -> None:
+        vars(self)["_delta"] = _delta
+
+    @property
+    def delta(self) -> dict[str, Any] | None:
+        """What this chunk adds to the `content`, `reasoning_content` and `tool_calls` of the completion's message."""
+        parse = vars(self).get("_delta")
+        return parse and parse()
 
     @property
     def finish_reason(self) -> str | None:

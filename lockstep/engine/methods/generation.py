@@ -22,6 +22,7 @@ from lockstep.engine.tokens.sampler import Token, TokenSampler, sampling_for
 from lockstep.engine.tokens.stopping import VisibleText
 from lockstep.engine.tokens.transcript import Transcript
 from lockstep.kernels.ops.convolution import NONE
+from lockstep.text.chat.reply import Reply
 
 Method = Callable[["Generation"], Steps[None]]
 Grammar = Callable[[], Mask]  # It makes the mask for one sequence.
@@ -54,7 +55,8 @@ class Decoding(Job[_Result]):
         return VisibleText(self.runtime.tokenizer, self.prompt, self.params, self.request.stop_ids)
 
     def new_transcript(self, outlet: Outlet) -> Transcript:
-        return Transcript(self.runtime, self.params, self.new_text(), self.started, outlet)
+        reply = Reply(self.request.reading, self.prompt, self.seed) if self.request.reading else None
+        return Transcript(self.runtime, self.params, self.new_text(), self.started, outlet, reply)
 
     def new_sampler(self, seed: int) -> TokenSampler:
         vocab_size, mask = self.runtime.vocab_size, self._grammar() if self._grammar else None

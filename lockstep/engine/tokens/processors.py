@@ -1,5 +1,6 @@
 """What acts on the logits before sampling: a request's own settings, as data, and then its user's processors."""
 
+import math
 from abc import ABC, abstractmethod
 from array import array
 from collections import defaultdict
@@ -12,6 +13,7 @@ from torch import Tensor
 from lockstep.engine.api.params import SamplingParams
 from lockstep.engine.cache.prefixes import common_prefix
 from lockstep.kernels.ops.resample import RowEdits, mask_bytes
+from lockstep.support.errors import blaming
 
 Processor = Callable[[list[int], Tensor], Tensor]  # It maps the tokens so far and `[1, vocab]` scores to new scores.
 Mask = Callable[[list[int]], bytes]  # It gives the bitmask of the tokens that may follow the tokens so far.
@@ -28,22 +30,37 @@ class Editor:
         self._ngrams = _RepeatedNgrams(params.no_repeat_ngram_size) if params.no_repeat_ngram_size else None
         penalizes = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         self._changes = _Changes(params, prompt_length) if penalizes or params.logit_bias else None
+        self._banned = [token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf]
         self.is_idle = not (grammar or self._ngrams or self._changes or (params.min_tokens and stop_ids))
 
     def edits_after(self, tokens: list[int]) -> RowEdits | None:
         """The edits for the token after `tokens`, if there are any. They are good until the next call."""
         allowed: bytes | bytearray | None = self._grammar(tokens) if self._grammar else None
-        forbidden = self._ngrams.completions(tokens) if self._ngrams else []
-        if len(tokens) < self._stops_from:
-            forbidden += self._stop_ids
-        if forbidden:
-            allowed = bytearray(allowed or b"\xff" * mask_bytes(self._vocab))
-            for token in forbidden:
-                allowed[token // 8] &= ~(1 << token % 8)
+        repeats = self._ngrams.completions(tokens) if self._ngrams else []
+        stops = list(self._stop_ids) if len(tokens) < self._stops_from else []
+        if allowed and (repeats or stops or self._banned):
+            allowed = self._within_grammar(allowed, repeats, stops)
+        elif repeats or stops:
+            allowed = _without(b"\xff" * mask_bytes(self._vocab), repeats + stops)
         if self._changes:
             self._changes.follow(tokens)
             return RowEdits(allowed, self._changes.ids, self._changes.values)
         return RowEdits(allowed) if allowed or self._ngrams else None
+
+    def _within_grammar(self, allowed: bytes | bytearray, repeats: list[int], stops: list[int]) -> bytearray:
+        """A grammar comes first. Where the other rules would leave it no token, the text may end early, or repeat."""
+        for forbidden in (repeats + stops, repeats, stops, []):
+            if (left := _without(allowed, forbidden + self._banned)).count(0) < len(left):
+                return left
+        with blaming("logit_bias"):
+            raise ValueError("logit_bias bans every token that the grammar allows here")
+
+
+def _without(mask: bytes | bytearray, tokens: list[int]) -> bytearray:
+    left = bytearray(mask)
+    for token in tokens:
+        left[token // 8] &= ~(1 << token % 8)
+    return left
 
 
 def call_users(params: SamplingParams, tokens: list[int], scores: Tensor) -> Tensor:

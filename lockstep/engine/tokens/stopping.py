@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self, TypeVar
 
 from lockstep.engine.api.params import SamplingParams
-from lockstep.text.detokenizer import Detokenizer
+from lockstep.text.detokenizer import Detokenizer, Part
 from lockstep.text.tokenizer import Tokenizer
 
 _Run = TypeVar("_Run", str, tuple[int, ...])
@@ -21,19 +21,21 @@ class VisibleText:
         params: SamplingParams,
         stop_ids: frozenset[int],
     ) -> None:
+        self._tokenizer, self._shows_special = tokenizer, not params.skip_special_tokens
         self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer else None
         self._stop_ids, self._strings = stop_ids, tuple(params.stop)
         self._sequences = tuple(map(tuple, params.stop_sequences))
         self._unstoppable = params.min_tokens
         self._held_ids: tuple[int, ...] = ()
-        self._held_text = ""
+        self._held: Sequence[Part] = ()
         self.stopped = False
 
-    def add(self, token: int) -> str:
+    def add(self, token: int) -> Sequence[Part]:
         """The text that is now certain. After a stop, `stopped` is set and nothing is left."""
         self._unstoppable -= 1
         if token in self._stop_ids:
-            return self._stop_after(self._held_ids)
+            end = [part._replace(shown=False) for part in self._special(token)]  # A reply's parser may wait for it.
+            return [*self._stop_after(self._held_ids), *end]
         if not self._sequences:
             return self._show((token,))
         ids = (*self._held_ids, token)
@@ -50,27 +52,53 @@ class VisibleText:
         other._detokenizer = self._detokenizer and self._detokenizer.fork()
         return other
 
-    def finish(self) -> str:
+    def finish(self) -> Sequence[Part]:
         """What was held back, when the completion ends for another reason."""
-        return "" if self.stopped else self._show(self._held_ids, last=True)
+        return () if self.stopped else self._show(self._held_ids, last=True)
 
-    def _stop_after(self, ids: tuple[int, ...]) -> str:
-        text, self.stopped = self._show(ids, last=True), True
-        return text
+    def _stop_after(self, ids: tuple[int, ...]) -> Sequence[Part]:
+        parts, self.stopped = self._show(ids, last=True), True
+        return parts
 
-    def _show(self, ids: tuple[int, ...], last: bool = False) -> str:
+    def _show(self, ids: tuple[int, ...], last: bool = False) -> Sequence[Part]:
         if self._detokenizer is None:
-            return ""
-        text = self._held_text + "".join(map(self._detokenizer.add, ids)) + (self._detokenizer.finish() if last else "")
+            return ()
+        parts = list(self._held)
+        for token in ids:
+            text = self._detokenizer.add(token)
+            parts += [Part(text, token)] if text else self._special(token)
+        if last:
+            parts.append(Part(self._detokenizer.finish()))
         if not self._strings:
-            return text
+            return parts
+        text = "".join(part.text for part in parts if self._is_searched(part))
         starts = [start for string in self._strings if (start := text.find(string)) >= 0]
         if starts and self._unstoppable < 0:
             self.stopped = True
-            return text[: min(starts)]
-        certain = len(text) - (0 if last else _partial_match(text, self._strings))
-        self._held_text = text[certain:]
-        return text[:certain]
+            return self._split(parts, min(starts))[0]
+        certain, self._held = self._split(parts, len(text) - (0 if last else _partial_match(text, self._strings)))
+        return certain
+
+    def _special(self, token: int) -> list[Part]:
+        if self._tokenizer is None or self._tokenizer.is_text(token):
+            return []
+        return [Part(self._tokenizer.token_bytes(token).decode(errors="replace"), token, self._shows_special)]
+
+    def _is_searched(self, part: Part) -> bool:
+        """A stop string passes over a hidden special token, unless one of them spells that token out."""
+        return part.shown or any(part.text in string for string in self._strings)
+
+    def _split(self, parts: list[Part], length: int) -> tuple[list[Part], list[Part]]:
+        """The parts before and after the first `length` characters that are searched."""
+        for index, part in enumerate(parts):
+            if not self._is_searched(part):
+                continue
+            if length < len(part.text):
+                if not (length and part.shown):
+                    return parts[:index], parts[index:]
+                return [*parts[:index], Part(part.text[:length])], [Part(part.text[length:]), *parts[index + 1 :]]
+            length -= len(part.text)
+        return parts, []
 
 
 def _partial_match(run: _Run, stops: Sequence[_Run]) -> int:

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +16,16 @@ from lockstep.engine.api.streams import Outlet
 from lockstep.engine.runtime import Runtime
 from lockstep.engine.tokens.sampler import Token
 from lockstep.engine.tokens.stopping import VisibleText
+from lockstep.text.chat.reply import Reply
+from lockstep.text.detokenizer import Part
 
 
 class Transcript:
     def __init__(
-        self, runtime: Runtime, params: SamplingParams, text: VisibleText, started: float, outlet: Outlet
-    ) -> None:
-        self._outlet = outlet
+        self, runtime: Runtime, params: SamplingParams, text: VisibleText, started: float, outlet: Outlet,
+        reply: Reply | None,
+    ) -> None:  # fmt: skip
+        self._outlet, self._reply = outlet, reply
         self._runtime, self._params, self._text, self._started = runtime, params, text, started
         self._tokens: list[Token] = []
         self._pieces: list[str] = []
@@ -38,7 +43,7 @@ class Transcript:
         self._tokens.append(
             token if self._params.return_scores or token.scores is None else token._replace(scores=None)
         )
-        self._pieces.append(self._text.add(token.id))
+        self._write(self._text.add(token.id))
         if self._outlet.send and not (last or self._text.stopped) and now - self._text_told_at >= self._outlet.interval:
             self._outlet.send(chunk := self._chunk())
             if chunk.text:
@@ -46,7 +51,9 @@ class Transcript:
         return self._text.stopped
 
     def finish(self, reason: str, **fields: Any) -> Completion:
-        self._pieces.append(self._text.finish())
+        self._write(self._text.finish())
+        if self._reply:
+            self._reply.steps.append(None)
         tokens, now, first = self._tokens, time.perf_counter(), self.first_token_at
         timings = Timings(
             time_to_first_token=None if first is None else first - self._started,
@@ -61,6 +68,7 @@ class Transcript:
             finish_reason="stop" if self._text.stopped and reason == "length" else reason,
             weights_version=self._runtime.weights_version,
             timings=timings,
+            _reply=self._reply,
             **self._tensors(),
             **fields,
         )
@@ -68,11 +76,17 @@ class Transcript:
             self._outlet.send(self._chunk(completion))
         return completion
 
+    def _write(self, parts: Sequence[Part]) -> None:
+        self._pieces.append("".join([part.text for part in parts if part.shown]))
+        if self._reply:
+            self._reply.steps.append(parts)
+
     def _chunk(self, completion: Completion | None = None) -> Chunk:
         new, text = self._tokens[self._told :], "".join(self._pieces[self._told :])
+        delta = partial(self._reply.delta, self._told, len(self._reply.steps)) if self._reply else None
         self._told = len(self._tokens)
         top = [token.top_logprobs for token in new if token.top_logprobs]
-        return Chunk(text, [token.id for token in new], [token.logprob for token in new], top, completion)
+        return Chunk(text, [token.id for token in new], [token.logprob for token in new], top, completion, delta)
 
     def _tensors(self) -> dict[str, Any]:
         config = self._runtime.model.config

@@ -1,0 +1,1 @@
+from tests.engine.conftest import engine, load  # noqa: F401
