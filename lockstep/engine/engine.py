@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
@@ -28,8 +28,8 @@ from lockstep.engine.runtime import Runtime
 from lockstep.engine.scheduling.jobs import Call
 from lockstep.engine.startup import Started, start
 from lockstep.engine.stats import collect_stats
-from lockstep.models.transfers import matrices_of
-from lockstep.models.updates import plan_update
+from lockstep.engine.updating import update_weights
+from lockstep.models.updates.trainers import Weights
 from lockstep.support.checks import integer, items, token_ids
 from lockstep.text.tokenizer import Tokenizer
 
@@ -196,20 +196,9 @@ class Engine:
         frame = framing_for(self._runtime, task_mask, unidirectional)
         return self._worker.run([Measuring(self._runtime, frame, text, window, stride, loss_mask, progress)])[0]
 
-    def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Copy in tensors by their Hugging Face names, all or some, once earlier requests have finished."""
-        started, runtime = self._open(), self._runtime
-        transfers = plan_update(state_dict, started.architecture, runtime.model.parts)
-
-        def update() -> None:
-            runtime.cache.forget_prefixes()
-            for transfer in transfers:
-                transfer.run()
-            for matrix in matrices_of(transfers):
-                matrix.pack()
-            runtime.weights_version += 1
-
-        self._worker.run([Call(update, runtime.max_batch)])
+    def update_weights(self, state_dict: Weights) -> None:
+        """Copy in a module's weights, or tensors by name, once earlier requests have finished. It is all or nothing."""
+        update_weights(self._open(), state_dict)
 
     def reset_prefix_cache(self) -> None:
         """Later requests reuse nothing from earlier ones."""

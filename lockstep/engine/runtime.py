@@ -31,6 +31,7 @@ class Runtime:
     default_seq_len: int  # This is the length of whatever has no other, such as a perplexity's window.
     length_option: str | None  # The load option that would lift `max_seq_len`, unless that is the model's own limit.
     weights_version: int = 0
+    has_warned_of_rounding: bool = False  # Only the first update that loses bits draws a warning.
     counts: Counter[str] = field(default_factory=Counter)
     seeds: Random = field(default_factory=Random)  # A request that brings no seed gets one from here.
     grammar_tokenizers: dict[frozenset[int], Any] = field(default_factory=dict)  # See `tokens.grammars.masks`.

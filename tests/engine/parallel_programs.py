@@ -20,6 +20,7 @@ from bench.gpu_check.drafts import cheap_drafts
 from lockstep import Engine, SamplingParams, vocab_parallel_cross_entropy
 from lockstep.engine import startup
 from lockstep.models.sharding.ranks import Ranks
+from tests.engine import support
 from tests.extras import installed
 
 PROMPT = "The sea is cold and the tea is green and the sea is"
@@ -115,6 +116,34 @@ def error_of(function, *arguments, **options):
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
+
+
+def sharded_trainer(folder, adapted):
+    """A split engine follows a PEFT model whose weights FSDP has sharded over the same ranks."""
+    from torch.distributed.fsdp import fully_shard
+
+    distributed.init_process_group("gloo")
+    model, mesh = torch.load(adapted, weights_only=False), distributed.init_device_mesh("cpu", (2,))
+    for module in (*model.get_base_model().model.layers, model):
+        fully_shard(module, mesh=mesh)
+    base = [pair for pair in model.named_parameters() if "lora_" not in pair[0]]
+    with load_split(folder) as engine:
+
+        def sample():
+            engine.reset_prefix_cache()
+            return plain(engine.generate(support.PROMPT, seeded()))
+
+        # The first fault is one rank's alone, and comes before the tensors that both must gather.
+        faulty = [("model.norm.weight", torch.ones(64) / RANK), *base[:5]]
+        updates = faulty, {f"model.layers.{RANK}.input_layernorm.weight": torch.ones(64)}
+        results = {"before": sample(), "refusals": [error_of(engine.update_weights, each) for each in updates]}
+        results["refused"] = sample()
+        engine.update_weights(dict(reversed(base) if RANK else base))
+        results["base"] = sample()
+        engine.update_weights(model)
+        results["adapted"] = sample()
+    distributed.destroy_process_group()
+    return results
 
 
 def out_of_step(engine):
