@@ -61,3 +61,10 @@ def test_choices_compute_their_context_once(load, max_batch):
     engine = load(max_batch=max_batch, enable_prefix_caching=False)
     engine.choose(STEM, [[1, 2, 3], [4, 5], [6], [7, 8, 9, 10]])
     assert engine.stats()["prefill_tokens"] == 50 + 2 + 1 + 3
+
+
+def test_a_completion_counts_the_tokens_that_it_found_in_the_cache(load):
+    engine, prompt = load(), random_ids(40)
+    outs = [engine.generate(each, greedy(2)) for each in (prompt, prompt, [*prompt[:20], prompt[20] ^ 1, 5])]
+    outs.append(engine.beam_search(prompt, beams=2, max_tokens=2)[1])
+    assert [out.num_cached_tokens for out in outs] == [0, 39, 20, 39]

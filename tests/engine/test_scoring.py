@@ -13,7 +13,9 @@ def test_scores_as_transformers(engine, model, temperature):
         assert score.token_ids == tokens
         assert_near(score.logprobs, logprobs_of(model, context, tokens, temperature))
         assert score.total == pytest.approx(sum(score.logprobs))
-        assert [top[0][0] for top in score.top_logprobs] == logits_of(model, context, tokens).argmax(1).tolist()
+        orders = logits_of(model, context, tokens).argsort(descending=True).tolist()
+        assert [top[0][0] for top in score.top_logprobs] == [order[0] for order in orders]
+        assert score.ranks == [order.index(token) + 1 for order, token in zip(orders, tokens, strict=True)]
 
 
 def test_is_greedy(engine):

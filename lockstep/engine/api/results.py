@@ -33,6 +33,7 @@ class Completion:
     seed: int
     weights_version: int
     timings: Timings = field(compare=False)
+    num_cached_tokens: int = field(default=0, compare=False)  # So many of the prompt's were found in the cache.
     error: Exception | None = None
     score: float | None = None  # A strategy, such as beam search, gives it.
     logits: Tensor | None = field(default=None, compare=False)  # [new, vocab]
@@ -89,6 +90,7 @@ class Score:
     total: float
     is_greedy: bool  # Whether every token was the most likely one.
     top_logprobs: list[TopLogprobs]
+    ranks: list[int] = field(default_factory=list)  # They come with `top_logprobs`. The likeliest token has rank 1.
 
 
 @dataclass(frozen=True, kw_only=True)

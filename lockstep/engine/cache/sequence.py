@@ -24,6 +24,7 @@ class Owner:
 
     family: Hashable = None  # The jobs of a family, such as a prompt's samples, share prefixes even if no others do.
     arrival: int = 0
+    reused: int = 0  # So many of the caller's tokens were taken over from the prefix index, and not computed.
     sequences: dict["Sequence", None] = field(default_factory=dict)
 
 

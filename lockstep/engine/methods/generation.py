@@ -4,7 +4,7 @@ import hashlib
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -71,6 +71,10 @@ class Decoding(Job[_Result]):
         verdicts = [bool(torch.as_tensor(met(*arguments)).any()) for met in self.params.stopping_criteria]
         return any(verdicts) and len(tokens) - len(self.prompt) >= self.params.min_tokens
 
+    def origin(self) -> dict[str, Any]:
+        """The fields of a completion that tell where it came from."""
+        return {"prompt_token_ids": list(self.prompt), "seed": self.seed, "num_cached_tokens": self.owner.reused}
+
     def interrupted(self, reason: str, error: Exception | None) -> _Result:
         result = self.complete(reason, error)
         if error and self.raises:
@@ -100,7 +104,7 @@ class Generation(Decoding[Completion]):
         return self.complete(self.finish_reason)
 
     def complete(self, reason: str, error: Exception | None = None) -> Completion:
-        return self._transcript.finish(reason, prompt_token_ids=list(self.prompt), seed=self.seed, error=error)
+        return self._transcript.finish(reason, error=error, **self.origin())
 
     @property
     def room(self) -> int:

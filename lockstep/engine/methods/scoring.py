@@ -29,6 +29,7 @@ class _Tally:
     tokens: list[int]
     logprobs: list[float] = field(default_factory=list)
     top: list[TopLogprobs] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
     is_greedy: bool = True
 
     @property
@@ -56,7 +57,7 @@ class Scorer:
         return [
             Score(
                 token_ids=tally.tokens, logprobs=tally.logprobs, total=math.fsum(tally.logprobs),
-                is_greedy=tally.is_greedy, top_logprobs=tally.top,
+                is_greedy=tally.is_greedy, top_logprobs=tally.top, ranks=tally.ranks,
             )
             for tally in tallies
         ]  # fmt: skip
@@ -104,12 +105,15 @@ class Scorer:
             rows = Rows.sampled_from(logits, self._sampling, 0, runtime.backend)
         for tally in tallies:
             done = len(tally.logprobs)
-            logprobs, is_greedy = rows.score(tally.tokens[done : done + len(rows.tokens)], temperature)
+            tokens = tally.tokens[done : done + len(rows.tokens)]
+            logprobs, is_greedy = rows.score(tokens, temperature)
             runtime.check_finite(sum(logprobs))
             tally.logprobs += logprobs
             tally.is_greedy &= is_greedy
             if self.top_logprobs:
-                tally.top += top_logprobs(rows.logits, rows.summary, self.top_logprobs, temperature, "tempered")
+                logits = rows.logits
+                tally.top += top_logprobs(logits, rows.summary, self.top_logprobs, temperature, "tempered")
+                tally.ranks += (1 + (logits > logits[range(len(tokens)), tokens, None]).sum(1)).tolist()
 
 
 class Scoring(Job[list[Score]]):

@@ -49,8 +49,7 @@ class Search(Decoding[list[Completion]]):
             for token in candidate._trail.tokens() if candidate._trail else ():
                 transcript.add(token, last=True)
             own_reason = reason if error else candidate.finish_reason or reason
-            fields = {"prompt_token_ids": list(self.prompt), "seed": self.seed, "error": error}
-            completions.append(transcript.finish(own_reason, score=candidate.score, **fields))
+            completions.append(transcript.finish(own_reason, score=candidate.score, error=error, **self.origin()))
         return completions
 
     def _follow(

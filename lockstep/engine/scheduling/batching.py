@@ -128,8 +128,11 @@ class Batcher:
         for feed in self._by_age if by_age else self._by_length:
             reusable = len(feed.sequence) - feed.rows
             if reused := feed.sequence.reuse(reusable):
-                self._holders[feed.sequence.owner] = None
+                owner = feed.sequence.owner
+                self._holders[owner] = None
                 self._counts["reused_tokens"] += reused * feed.given
+                # A prompt that was preempted may find the same tokens a second time.
+                owner.reused = min(owner.reused + reused * feed.given, reusable)
             if any(_will_supply(other.sequence, count, feed.sequence, reusable) for other, count in chosen.items()):
                 continue
             count = _cut(feed, room)
