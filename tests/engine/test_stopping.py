@@ -81,3 +81,22 @@ def test_sentencepiece_spaces(load, tiny, tmp_path):
         assert joined(engine.stream("green", forcing(prompt, tokens))).text == text
         assert engine.score("green", text) == engine.score(prompt, tokens) == engine.score(prompt, text)
     assert engine.score("", "green") == engine.score(prompt[:1], prompt[1:])
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "count"),
+    [
+        ({"stop": "<s>"}, "a", 2),
+        ({"stop": "<s>b"}, "a", 3),
+        ({"stop": "a<s>"}, "", 2),
+        ({"stop": "<s>x"}, "abc", 4),
+        ({"stop": ["ab", "<"]}, "", 3),  # A special token that no stop string spells is passed over.
+        ({"skip_special_tokens": False}, "a<s>bc", 4),
+        ({"skip_special_tokens": False, "stop": "s>b"}, "a<", 3),
+    ],
+    ids=str,
+)
+def test_special_tokens_in_stops_and_in_the_text(engine, fields, text, count):
+    tokens = engine.tokenizer.encode_continuation("a<s>bc")
+    out = joined(engine.stream(PROMPT, forcing(PROMPT, tokens, **fields)))
+    assert (out.text, out.token_ids) == (text, tokens[:count])
