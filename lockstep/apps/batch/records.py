@@ -18,11 +18,12 @@ SCORING_KEYS = frozenset({*Score.__dataclass_fields__, "scores", "best", "error"
 _LINE_BREAKS = {ord(character): f"\\u{ord(character):04x}" for character in "\x85\u2028\u2029"}
 
 
-def generation_fields(completions: Sequence[Completion]) -> Fields:
+def generation_fields(completions: Sequence[Completion], parses: bool) -> Fields:
     """The fields of the first completion and, if there are several, all of them under "completions"."""
     each = [
         {name: getattr(completion, name) for name in _COMPLETION_FIELDS}
         | ({} if completion.score is None else {"score": completion.score})
+        | ({"message": completion.message} if parses else {})
         for completion in completions
     ]
     return each[0] | ({"completions": each} if len(each) > 1 else {})

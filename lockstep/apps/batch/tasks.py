@@ -1,18 +1,20 @@
 """What is done with each row. A task holds settings only, so that it can be sent to another process."""
 
 import hashlib
+import json
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-from lockstep import BeamSearch, Completion, Engine, SamplingParams, Score, Stream
+from lockstep import BeamSearch, Chat, Completion, Engine, SamplingParams, Score, Stream
 from lockstep.apps.batch.records import GENERATION_KEYS, SCORING_KEYS, choice_fields, generation_fields
 from lockstep.apps.batch.rows import Fields, Row
 
 _ROW_FAULTS = ValueError, TypeError, FloatingPointError
+_CHAT_KEYS = "tools", "tool_choice", "chat_template_kwargs", "continue_final_message"  # A row may have its own.
 
 
 class Pending(NamedTuple):
@@ -39,10 +41,15 @@ def row_seed(seed: int, number: int) -> int:
 class Task:
     chat: bool = False
     system: str | None = None
+    chat_settings: Mapping[str, Any] = field(default_factory=dict)  # These are fields of `Chat`.
+    reply_start: str | None = None
+    parses: bool = False  # If this is set, results have a "message".
     task_mask: bool = False
     unidirectional: bool = False
 
-    result_keys: ClassVar[frozenset[str]]
+    @property
+    def result_keys(self) -> frozenset[str]:
+        raise NotImplementedError
 
     def check(self, engine: Engine) -> None:
         """Raise now for settings that would fail every row."""
@@ -66,15 +73,28 @@ class Task:
             raise TypeError('"messages" must be a list of objects with a role and a content')
         if not isinstance(prompt, str | list):
             raise TypeError(f'"{name}" must be a string or a list of token ids, not {type(prompt).__name__}')
-        if isinstance(prompt, str) and (self.chat or self.system is not None):
+        if isinstance(prompt, str) and self._chats:
             prompt = [{"role": "user", "content": prompt}]
         if self.system is not None and _is_list_of(prompt, Mapping) and prompt[0].get("role") != "system":
             prompt = [{"role": "system", "content": self.system}, *prompt]
-        return prompt
+        if not _is_list_of(prompt, Mapping):
+            return prompt
+        if self.reply_start is not None:
+            prompt = [*prompt, {"role": "assistant", "content": self.reply_start}]
+        settings = {**self.chat_settings, **{key: fields[key] for key in _CHAT_KEYS if fields.get(key) is not None}}
+        if isinstance(settings.get("tools"), str):  # Data sets keep them so, since schemas differ in their keys.
+            settings["tools"] = json.loads(settings["tools"])
+        return Chat(prompt, **settings, free_reasoning=self.parses)
 
-    def _check_chat(self, engine: Engine) -> None:
-        if self.chat or self.system is not None:
-            engine.encode(self.prompt({"prompt": "."}))
+    @property
+    def _chats(self) -> bool:
+        return self.chat or self.system is not None or self.parses or bool(self.chat_settings)
+
+    def check_chat(self, engine: Engine) -> None:
+        if self._chats:
+            engine.encode(self.prompt({"prompt": ".", "tool_choice": "auto"}))
+        if self.parses and engine.tokenizer:
+            engine.tokenizer.require_reply_parser()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,11 +105,13 @@ class Generate(Task):
     length_penalty: float = 1.0
     fill: bool = False
 
-    result_keys = GENERATION_KEYS
-
     def __post_init__(self) -> None:
         if self.n != 1 and (self.beams or self._fills):
             raise ValueError("several samples (n) cannot be combined with beams or blank filling")
+
+    @property
+    def result_keys(self) -> frozenset[str]:
+        return GENERATION_KEYS | {"message"} if self.parses else GENERATION_KEYS
 
     @property
     def streams(self) -> bool:
@@ -106,7 +128,7 @@ class Generate(Task):
         return self._gather(self._futures(engine, prompt, params))
 
     def check(self, engine: Engine) -> None:
-        self._check_chat(engine)
+        self.check_chat(engine)
         self.complete(engine, [0], replace(self.params, min_tokens=0, max_tokens=0))
 
     @property
@@ -115,7 +137,7 @@ class Generate(Task):
 
     def _submit(self, engine: Engine, row: Row) -> Pending:
         futures = self._futures(engine, self.prompt(row.fields), self._params(row))
-        return Pending(futures, lambda: generation_fields(self._gather(futures)))
+        return Pending(futures, lambda: generation_fields(self._gather(futures), self.parses))
 
     def _futures(self, engine: Engine, prompt: Any, params: SamplingParams) -> list[Future[Any]]:
         blank = {"task_mask": self.task_mask, "unidirectional": self.unidirectional}
@@ -151,7 +173,9 @@ class Evaluate(Task):
     dola_layers: str | Sequence[int] | None = None
     top_logprobs: int = 0
 
-    result_keys = SCORING_KEYS
+    @property
+    def result_keys(self) -> frozenset[str]:
+        return SCORING_KEYS
 
     def scores(self, engine: Engine, context: Any, choices: Sequence[Any]) -> Future[list[Score]]:
         return engine.submit_choices(
@@ -160,7 +184,7 @@ class Evaluate(Task):
         )  # fmt: skip
 
     def check(self, engine: Engine) -> None:
-        self._check_chat(engine)
+        self.check_chat(engine)
         self.scores(engine, [0], [[0]]).result()
 
     def _submit(self, engine: Engine, row: Row) -> Pending:

@@ -7,11 +7,12 @@ import typer
 
 from lockstep.apps.batch.tasks import Generate
 from lockstep.apps.batch.text import STANDARD_INPUT, read_text
-from lockstep.apps.cli.console import describe, note, show
+from lockstep.apps.cli.console import describe, note
 from lockstep.apps.cli.jobs import JobFlags, run_job
 from lockstep.apps.cli.options import LoadFlags
-from lockstep.apps.cli.replies import show_json, show_stream, summarise
+from lockstep.apps.cli.replies import show_json, show_stream, show_whole, summarise
 from lockstep.apps.cli.sampling import Chat, Json, SamplingFlags, System, TaskMask, Unidirectional, method_flag
+from lockstep.apps.cli.templates import ChatFlags
 
 
 def generate(
@@ -20,6 +21,7 @@ def generate(
     chat: Chat = False,
     system: System = None,
     json: Json = False,
+    template: ChatFlags,
     sampling: SamplingFlags,
     n: Annotated[int, method_flag("Samples of each prompt. They share its prefill.", "--n", "-n", min=1)] = 1,
     beams: Annotated[int | None, method_flag("Search with this many beams, up to --max-batch.", min=1)] = None,
@@ -34,24 +36,26 @@ def generate(
     task = Generate(
         params=sampling.params(), chat=chat, system=system, n=n, beams=beams, length_penalty=length_penalty,
         fill=fill, task_mask=task_mask, unidirectional=unidirectional,
+        chat_settings=template.settings(), reply_start=template.reply_start, parses=template.parses,
     )  # fmt: skip
     if job.input:
         if prompt is not None:
             raise ValueError("give a prompt or --input, not both")
-        run_job(task, job, load, also_read=sampling.schema_file)
+        run_job(task, job, load, also_read=[sampling.schema_file, *template.files])
         return
 
     request = task.prompt({"prompt": _read_prompt(prompt, load)})
     with load.engine() as engine:
+        task.check_chat(engine)
         if task.streams and not json:
-            completions = [show_stream(engine.stream(request, task.params))]
+            completions = [show_stream(engine.stream(request, task.params), task.parses)]
         else:
             completions = task.complete(engine, request, task.params)
             if json:
-                show_json(completions)
+                show_json(completions, task.parses)
             else:
                 for completion in completions if n > 1 else completions[:1]:
-                    show(completion.text)
+                    show_whole(completion, task.parses)
         note(f"{summarise(completions[0])}; {describe(engine.stats())}")
 
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
@@ -46,14 +46,14 @@ class JobFlags:
             raise ValueError("give --resume or --force, not both")
 
 
-def run_job(task: Task, job: JobFlags, load: LoadFlags, also_read: Path | None = None) -> None:
+def run_job(task: Task, job: JobFlags, load: LoadFlags, also_read: Sequence[Path | None] = ()) -> None:
     assert job.input is not None
     _check_ranks(job, load)
     with ExitStack() as stack:
         rows: Iterator[Row] = read_rows(job.input, job.input_format)
         output, kept, failures = None, 0, 0
         if job.output and job.output != STANDARD_INPUT:
-            inputs = [job.input, *([also_read] if also_read else [])]
+            inputs = [job.input, *filter(None, also_read)]
             output = OutputFile(job.output, inputs, may_exist=job.resume or job.force)
             if job.resume:
                 output.resume(rows, task.result_keys)

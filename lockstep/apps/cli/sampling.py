@@ -9,6 +9,7 @@ import typer
 from lockstep import SamplingParams
 from lockstep.apps.batch.text import read_text
 from lockstep.apps.cli.groups import FieldsOf, panel
+from lockstep.apps.cli.templates import json_file
 
 _sampling, _stopping, method_flag = panel("Sampling"), panel("Stopping"), panel("Decoding methods")
 
@@ -35,17 +36,18 @@ class SamplingFlags:
 
     dola_layers: DolaLayers = None
     json_schema: Annotated[str | None, method_flag("Write JSON that fits this schema: JSON, or a file of it.")] = None
+    choice: Annotated[list[str] | None, method_flag("Write one of these texts. Repeatable.")] = None
 
     @property
     def schema_file(self) -> Path | None:
-        inline = self.json_schema is None or self.json_schema.lstrip().startswith(("{", "["))
-        return None if inline else Path(str(self.json_schema))
+        return json_file(self.json_schema)
 
     def params(self, default_max_tokens: int | None = SamplingParams.max_tokens) -> SamplingParams:
         parsed: dict[str, Any] = {
             "max_tokens": default_max_tokens if self.max_tokens is None else self.max_tokens,
             "logit_bias": dict(map(_bias, self.logit_bias)) if self.logit_bias else None,
             "stop": self.stop,
+            "choice": self.choice or None,
             "stop_token_ids": _integers("--stop-token-ids", self.stop_token_ids or ""),
             "stop_sequences": [_integers("--stop-sequences", ids) for ids in self.stop_sequences or ()],
             "dola_layers": parse_dola_layers(self.dola_layers),

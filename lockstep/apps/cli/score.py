@@ -9,6 +9,7 @@ from lockstep import Engine, Score
 from lockstep.apps.batch.records import choice_fields, to_json
 from lockstep.apps.batch.tasks import Evaluate
 from lockstep.apps.cli.console import show
+from lockstep.apps.cli.groups import Without
 from lockstep.apps.cli.jobs import JobFlags, run_job
 from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.sampling import (
@@ -21,6 +22,7 @@ from lockstep.apps.cli.sampling import (
     Unidirectional,
     parse_dola_layers,
 )
+from lockstep.apps.cli.templates import ChatFlags
 
 
 def score(
@@ -30,6 +32,7 @@ def score(
     chat: Chat = False,
     system: System = None,
     json: Json = False,
+    template: Annotated[ChatFlags, Without("tool_choice", "parse_replies")],
     temperature: Annotated[float, typer.Option(help="Score logits divided by this.", rich_help_panel="Sampling")] = 1.0,
     top_logprobs: TopLogprobs = 0,
     dola_layers: DolaLayers = None,
@@ -42,9 +45,10 @@ def score(
     task = Evaluate(
         chat=chat, system=system, temperature=temperature, dola_layers=parse_dola_layers(dola_layers),
         top_logprobs=top_logprobs, task_mask=task_mask, unidirectional=unidirectional,
+        chat_settings=template.settings(), reply_start=template.reply_start,
     )  # fmt: skip
     if job.input and context is None:
-        run_job(task, job, load)
+        run_job(task, job, load, also_read=template.files)
         return
     if job.input or not continuations:
         raise ValueError("give either a context and a continuation, or --input")

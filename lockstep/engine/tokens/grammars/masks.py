@@ -127,5 +127,7 @@ class _GrammarMask(Follower):
         allowed = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             with blaming(self._name):
-                raise ValueError(f"the output cannot follow {self._name}: {self._matcher.get_error().splitlines()[0]}")
+                cause = self._matcher.get_error().splitlines()[0]
+                advice = ". Simplify it: nested repetitions are costly" * ("too many" in cause.lower())
+                raise ValueError(f"the output cannot follow {self._name}: {cause}{advice}")
         return allowed[: self._size]
