@@ -19,7 +19,7 @@ SNIPPETS = {
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     if (snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 }
-NEED_SETUP = {"lm-eval.md", "ray.md", "server.md", "tensor-parallel.md"}
+NEED_SETUP = {"chat.md", "lm-eval.md", "ray.md", "server.md", "tensor-parallel.md"}
 
 
 @pytest.fixture
@@ -40,6 +40,14 @@ def test_page(run, page, capsys):
         require("constrained")
     run(page)
     assert capsys.readouterr().out.strip()
+
+
+@needs("chat")
+@needs("constrained")
+@pytest.mark.filterwarnings("ignore:this model's chat template has no place")
+def test_chat_page_on_a_smaller_model(run):
+    page = run("chat.md", "HuggingFaceTB/SmolLM3-3B", SMOL)
+    assert page["result"].startswith("It is 06:00")
 
 
 @needs("serve")

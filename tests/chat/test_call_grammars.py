@@ -110,10 +110,13 @@ def test_a_strict_tool_leaves_the_answer_free(model, name):
     assert message_of(model, Chat(QUESTION, STRICT), f"{heading}Yes <b>{{1}}.")["content"] == "Yes <b>{1}."
 
 
-@pytest.mark.parametrize("name", ["qwen3", "tags as text"])
+@pytest.mark.parametrize("name", ["qwen3", "tags as text", "granite"])
 @pytest.mark.parametrize("chat", [Chat(QUESTION, STRICT), Chat(QUESTION, TOOLS, parallel_tool_calls=False)])
-def test_a_call_after_text_is_held_to_its_schema(model, chat):
-    start = model.tokenizer.encode_continuation('Well.\n<tool_call>\n{"name": "get_weather", "arguments": {"city": "a"')
+def test_a_call_after_text_is_held_to_its_schema(model, name, chat):
+    opener = "<tool_call>[" if name == "granite" else "<tool_call>\n"
+    start = model.tokenizer.encode_continuation(
+        f"Well.\n{opener}" + '{"name": "get_weather", "arguments": {"city": "a"'
+    )
     length = len(model.encode(chat))
 
     def begin(ids, scores):

@@ -74,6 +74,7 @@ def test_a_reply_without_tags_is_its_text(family, text):
         ("qwen3", '<tool_call>{"name": "get_time", "arguments": "{}"}', "", 1),
         ("llama", '<|python_tag|>{"name": "get_time", "parameters": {}}', "", 1),
         ("llama", 'Try {"name": "get_time", "parameters": {}}', 'Try {"name": "get_time", "parameters": {}}', 0),
+        ("granite", '<tool_call>[{"arguments": {}, "name": "get_time"}]', "", 1),
         ("mistral", "Well.[TOOL_CALLS]get_time[CALL_ID]a1b2c3d4e[ARGS]{}", "Well.", 1),
         ("gpt-oss", "<|channel|>final<|message|>Yes.", "Yes.", 0),
         ("gpt-oss", " to=functions.get_time<|channel|>commentary json<|message|>{}", "", 1),

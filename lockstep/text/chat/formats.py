@@ -22,6 +22,7 @@ class ReplyFormat:
     before: str = ""
     between: str | None = ""  # It is None if a reply holds only one call.
     after: str = ""
+    other_openers: tuple[str, ...] = ()  # Models also write these in place of the marker that starts their calls.
     arguments: Literal["json", "xml", "gemma", "python"] = "json"
     reasoning: tuple[str, str] = ("<think>", "</think>")
     answer: str = ""  # It comes before the text that is meant for the user.
@@ -107,7 +108,8 @@ MISTRAL_LIST = replace(
 GRANITE_3 = ReplyFormat(
     sign="<|tool_call|>",
     markers=(*_THINK_TAGS, "<|tool_call|>"),
-    fields={"reasoning_content": _THINK, "tool_calls": _calls(open="<|tool_call|>")},
+    fields={"reasoning_content": _THINK, "tool_calls": _calls(open=["<|tool_call|>", "<tool_call>"])},
+    other_openers=("<tool_call>",),
     before="<|tool_call|>[",
     call=_JSON_CALL,
     between=", ",

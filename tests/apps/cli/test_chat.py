@@ -13,7 +13,7 @@ GREEDY = "--temperature", 0, "--max-tokens", 6
 def prompts(monkeypatch):
     """The conversations that reach the engine."""
     seen, stream = [], Engine.stream
-    monkeypatch.setattr(Engine, "stream", lambda *arguments: seen.append(arguments[1]) or stream(*arguments))
+    monkeypatch.setattr(Engine, "stream", lambda *arguments: seen.append(arguments[1].messages) or stream(*arguments))
     return seen
 
 

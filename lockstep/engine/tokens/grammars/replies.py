@@ -30,7 +30,7 @@ def reply_grammar(chat: Chat, dialect: Dialect, opening: str, answer: Part | Non
         bodies.append(f"{heading} {text}")
     if functions:
         follows_text = marker and not (answer or requires_call(chat) or form.answer)
-        start = lark.until(marker) if follows_text else lark.literal(marker)
+        start = either(map(lark.until if follows_text else lark.literal, [marker, *form.other_openers])) * bool(marker)
         bodies.append(f"{start} {_calls(lark, form, functions, chat, marker)}")
     spaced = _SPACE if answer or requires_call(chat) or not marker else ""  # Free text brings its own spaces.
     return lark.finish(f"{_reasoning(lark, dialect, opening, '' if form.answer else spaced)} {either(bodies)}")
