@@ -35,7 +35,7 @@ def plain(result):
     if isinstance(result, list):
         return [plain(item) for item in result]
     fields = dataclasses.asdict(result).items()
-    return {name: value for name, value in fields if name != "timings" and value is not None}
+    return {name: value for name, value in fields if name not in ("timings", "num_cached_tokens") and value is not None}
 
 
 def basics(engine):
