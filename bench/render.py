@@ -25,6 +25,7 @@ BEGIN, END = "<!-- figures: written by python -m bench.render -->", "<!-- end of
 SECTIONS = {
     "decoding": "Decoding and prefill",
     "drafts": "Drafts",
+    "adapters": "Adapters",
     "long_context": "Long sequences",
     "formats": "Weight formats and GGUF files",
     "layers": "Experts and recurrent layers",

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from bench.gpu_check.drafts import drafting_freely
+from tests.adapters import write_adapter
 from tests.checkpoints import write_tiny
 
 
@@ -24,6 +25,19 @@ def tiny(tmp_path_factory):
         if key not in written:
             folder = tmp_path_factory.mktemp(family)
             written[key] = Tiny(folder, write_tiny(family, folder, **options))
+        return written[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def lora(tmp_path_factory):
+    """`lora(tiny(...), **options)` is an adapter from `write_adapter`. Tests share it too."""
+    written = {}
+
+    def get(base, **options):
+        if (key := repr((base.folder, sorted(options.items())))) not in written:
+            written[key] = write_adapter(base, tmp_path_factory.mktemp("adapter"), **options)
         return written[key]
 
     return get

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from bench.comparisons.adapters import write_adapter
+from bench.material import text_config
 from lockstep import Engine
 from tests.engine.support import QUIET, SMOL
 from tests.engine.test_parallel import LOOPBACK, free_port
@@ -19,7 +21,7 @@ SNIPPETS = {
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     if (snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 }
-NEED_SETUP = {"chat.md", "lm-eval.md", "ray.md", "server.md", "tensor-parallel.md"}
+NEED_SETUP = {"adapters.md", "chat.md", "lm-eval.md", "ray.md", "server.md", "tensor-parallel.md"}
 
 
 @pytest.fixture
@@ -48,6 +50,12 @@ def test_page(run, page, capsys):
 def test_chat_page_on_a_smaller_model(run):
     page = run("chat.md", "HuggingFaceTB/SmolLM3-3B", SMOL)
     assert page["result"].startswith("It is 06:00")
+
+
+def test_adapters_page(run, tmp_path):
+    folder = write_adapter(text_config("135M"), tmp_path / "adapter", seed=0)
+    page = run("adapters.md", "checkpoints/pirate", str(folder))
+    assert page["score"].total != page["engine"].score("The sea is", " cold").total
 
 
 @needs("serve")

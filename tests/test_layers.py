@@ -15,11 +15,11 @@ ROOT = Path(lockstep.__file__).parent
 LAYERS = {
     "": "support kernels text models engine torchtune quantizing apps",
     "kernels": "old_torch library formats ops cpu triton backends",
-    "models": "config inputs state sharding layers decoder families checkpoint transfers inventory updates loading"
-    " recipes saved_formats storage random_weights",
+    "models": "config inputs state sharding layers decoder families checkpoint transfers inventory adapters updates"
+    " loading recipes saved_formats storage random_weights",
     "quantizing": "feedback sweep calibration samples divergence folders saving",
-    "engine": "cache runner drafting runtime scheduling api tokens methods parallel calls startup updating"
-    " stats engine",
+    "engine": "cache runner adapters drafting runtime scheduling api tokens methods parallel calls startup"
+    " updating stats engine",
 }
 # The apps that may use internal names: `lockstep bench` times single ops and builds models with random weights.
 INSIDERS = {"apps/bench/internals.py"}

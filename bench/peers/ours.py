@@ -1,7 +1,9 @@
 """Lockstep, through its public API."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle
 from time import perf_counter
 from typing import Any
 
@@ -33,9 +35,14 @@ class Lockstep:
     def stats(self) -> dict[str, Any]:
         return self.engine.stats()
 
-    def generate(self, prompts: list, new: int, **settings: Any) -> dict:
-        """`settings` are fields of `SamplingParams`."""
-        params, start = replace(GREEDY, max_tokens=new, **settings), perf_counter()
+    def load_adapter(self, name: str, source: str) -> None:
+        self.engine.load_adapter(name, source)
+
+    def generate(self, prompts: list, new: int, adapters: Sequence[str | None] = (None,), **settings: Any) -> dict:
+        """`settings` are fields of `SamplingParams`. The prompts take the `adapters` in turn."""
+        own = replace(GREEDY, max_tokens=new, **settings)
+        params = [replace(own, adapter=name) for _, name in zip(prompts, cycle(adapters))]
+        start = perf_counter()
         completions = self.engine.generate_batch(prompts, params)
         total = perf_counter() - start
         if error := next((each.error for each in completions if each.error), None):

@@ -40,11 +40,12 @@ def search(runtime: Runtime, request: Request, strategy: Strategy) -> Search:
     return Search(runtime, request, _grammar(runtime, request), _seed(runtime, request), strategy, width)
 
 
-def scorer(runtime: Runtime, temperature: float, dola_layers: Any, top_logprobs: int) -> Scorer:
+def scorer(runtime: Runtime, temperature: float, dola_layers: Any, top_logprobs: int, adapter: str | None) -> Scorer:
+    runtime.adapters.find(adapter)
     temperature, layers = safe_temperature(number("temperature", temperature, 0)), None
     if dola_layers is not None:
         layers = candidate_layers(check_dola_layers("dola_layers", dola_layers), runtime.model.config)
-    return Scorer(runtime, temperature, layers, integer("top_logprobs", top_logprobs, 0, runtime.vocab_size))
+    return Scorer(runtime, temperature, layers, integer("top_logprobs", top_logprobs, 0, runtime.vocab_size), adapter)
 
 
 def scoring(scorer: Scorer, frame: Framing, context: Prompt, choices: Sequence[Text]) -> Scoring:

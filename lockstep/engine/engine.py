@@ -2,16 +2,19 @@
 
 import asyncio
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from lockstep.engine import calls
+from lockstep.engine.adapters import check_adapter_name
 from lockstep.engine.api.options import LoadOptions
 from lockstep.engine.api.params import SamplingParams
 from lockstep.engine.api.requests import Framing, Prompt, Request, Text, check_request, encode_prompt
@@ -21,14 +24,16 @@ from lockstep.engine.methods.beams import BeamSearch
 from lockstep.engine.methods.blanks import BlankFilling, framing_for
 from lockstep.engine.methods.generation import Decoding
 from lockstep.engine.methods.perplexity import Measuring
-from lockstep.engine.methods.scoring import Scoring
+from lockstep.engine.methods.scoring import Scorer, Scoring
 from lockstep.engine.methods.search import Search
 from lockstep.engine.methods.strategies import Strategy
 from lockstep.engine.runtime import Runtime
-from lockstep.engine.scheduling.jobs import Call
+from lockstep.engine.scheduling.jobs import Call, CarefulCall
 from lockstep.engine.startup import Started, start
 from lockstep.engine.stats import collect_stats
 from lockstep.engine.updating import update_weights
+from lockstep.models.adapters.fitting import fit
+from lockstep.models.checkpoint.folder import open_adapter
 from lockstep.models.updates.trainers import Weights
 from lockstep.support.checks import integer, items, token_ids
 from lockstep.text.tokenizer import Tokenizer
@@ -155,17 +160,20 @@ class Engine:
 
     def score(
         self, context: Prompt, continuation: Text, temperature: float = 1.0, dola_layers: DolaLayers = None,
-        *, top_logprobs: int = 0,
+        *, top_logprobs: int = 0, adapter: str | None = None,
     ) -> Score:  # fmt: skip
         """The log-probabilities of `continuation` after `context`, of logits / `temperature`."""
-        return self.choose(context, [continuation], temperature, dola_layers, top_logprobs=top_logprobs)[0]
+        return self.choose(
+            context, [continuation], temperature, dola_layers, top_logprobs=top_logprobs, adapter=adapter
+        )[0]
 
     def score_batch(
         self, pairs: Iterable[tuple[Prompt, Text]], temperature: float = 1.0, dola_layers: DolaLayers = None,
-        *, top_logprobs: int = 0,
+        *, top_logprobs: int = 0, adapter: str | None = None,
     ) -> list[Score]:  # fmt: skip
         """`score` for each (context, continuation)."""
-        scorer, frame = calls.scorer(self._runtime, temperature, dola_layers, top_logprobs), framing_for(self._runtime)
+        scorer = calls.scorer(self._runtime, temperature, dola_layers, top_logprobs, adapter)
+        frame = framing_for(self._runtime)
         listed = [items("each of pairs", pair) for pair in items("pairs", pairs)]
         if any(len(pair) != 2 for pair in listed):
             raise ValueError("each of pairs must be a context and a continuation")
@@ -174,31 +182,49 @@ class Engine:
 
     def choose(
         self, context: Prompt, choices: Sequence[Text], temperature: float = 1.0, dola_layers: DolaLayers = None,
-        task_mask: bool = False, unidirectional: bool = False, *, top_logprobs: int = 0,
+        task_mask: bool = False, unidirectional: bool = False, *, top_logprobs: int = 0, adapter: str | None = None,
     ) -> list[Score]:  # fmt: skip
         """One `score` for each choice. The context is computed once."""
-        job = self._scoring(context, choices, temperature, dola_layers, task_mask, unidirectional, top_logprobs)
+        scorer = calls.scorer(self._runtime, temperature, dola_layers, top_logprobs, adapter)
+        job = self._scoring(scorer, context, choices, task_mask, unidirectional)
         return self._worker.run([job])[0]
 
     def submit_choices(
         self, context: Prompt, choices: Sequence[Text], temperature: float = 1.0, dola_layers: DolaLayers = None,
-        task_mask: bool = False, unidirectional: bool = False, *, top_logprobs: int = 0,
+        task_mask: bool = False, unidirectional: bool = False, *, top_logprobs: int = 0, adapter: str | None = None,
     ) -> Future[list[Score]]:  # fmt: skip
         """Start `choose` and return at once. Cancelling the future ends the request."""
-        job = self._scoring(context, choices, temperature, dola_layers, task_mask, unidirectional, top_logprobs)
+        scorer = calls.scorer(self._runtime, temperature, dola_layers, top_logprobs, adapter)
+        job = self._scoring(scorer, context, choices, task_mask, unidirectional)
         return self._worker.start([job], self)[0]
 
     def perplexity(
         self, text: Text, window: int | None = None, stride: int | None = None, loss_mask: Sequence[Any] | None = None,
         task_mask: bool = False, unidirectional: bool = False, *, progress: Callable[[int, int], object] | None = None,
+        adapter: str | None = None,
     ) -> Perplexity:  # fmt: skip
         """The perplexity of a text of any length. `progress(done, total)` is called, in tokens, after each window."""
         frame = framing_for(self._runtime, task_mask, unidirectional)
-        return self._worker.run([Measuring(self._runtime, frame, text, window, stride, loss_mask, progress)])[0]
+        job = Measuring(self._runtime, frame, text, window, stride, loss_mask, progress, adapter)
+        return self._worker.run([job])[0]
 
     def update_weights(self, state_dict: Weights) -> None:
         """Copy in a module's weights, or tensors by name, once earlier requests have finished. It is all or nothing."""
         update_weights(self._open(), state_dict)
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str], *, revision: str | None = None) -> None:
+        """Load a PEFT LoRA folder or hub name. If `name` is loaded, it is replaced once earlier requests have ended."""
+        started, adapters = self._open(), self._runtime.adapters
+        adapters.slot_for(check_adapter_name("name", name))  # A lack of room should not wait for a download.
+        folder = open_adapter(source, revision, started.token)
+        fitted = fit(folder, started.architecture, started.runtime.model, adapters.max_rank)
+        self._change_adapter(name, partial(adapters.put, name, fitted))
+
+    def unload_adapter(self, name: str) -> None:
+        """Free an adapter's place and memory, once earlier requests have ended."""
+        adapters = self._runtime.adapters
+        adapters.find(check_adapter_name("name", name))
+        self._change_adapter(name, partial(adapters.remove, name))
 
     def reset_prefix_cache(self) -> None:
         """Later requests reuse nothing from earlier ones."""
@@ -252,15 +278,17 @@ class Engine:
     def _runtime(self) -> Runtime:
         return self._open().runtime
 
+    def _change_adapter(self, name: str, change: Callable[[], None]) -> None:
+        runtime = self._runtime
+        self._worker.run([CarefulCall(change, runtime.max_batch, partial(runtime.adapters.may_be_in_use, name))])
+
     def _request(self, prompt: Prompt, params: SamplingParams | None, frame: Framing | None = None) -> Request:
         runtime = self._runtime
         return check_request(runtime, prompt, params, frame or framing_for(runtime))
 
     def _scoring(
-        self, context: Prompt, choices: Sequence[Text], temperature: float, dola_layers: DolaLayers,
-        task_mask: bool, unidirectional: bool, top_logprobs: int,
-    ) -> Scoring:  # fmt: skip
-        scorer = calls.scorer(self._runtime, temperature, dola_layers, top_logprobs)
+        self, scorer: Scorer, context: Prompt, choices: Sequence[Text], task_mask: bool, unidirectional: bool
+    ) -> Scoring:
         frame = framing_for(self._runtime, task_mask or False, unidirectional or False)  # `choose` takes None too.
         return calls.scoring(scorer, frame, context, items("choices", choices))
 

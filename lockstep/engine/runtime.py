@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
+from lockstep.engine.adapters import LoadedAdapters
 from lockstep.engine.cache.storage import Cache
 from lockstep.engine.drafting.policy import Policy
 from lockstep.kernels.library import Backend
@@ -30,6 +31,7 @@ class Runtime:
     max_seq_len: int
     default_seq_len: int  # This is the length of whatever has no other, such as a perplexity's window.
     length_option: str | None  # The load option that would lift `max_seq_len`, unless that is the model's own limit.
+    adapters: LoadedAdapters = field(default_factory=LoadedAdapters)
     weights_version: int = 0
     has_warned_of_rounding: bool = False  # Only the first update that loses bits draws a warning.
     counts: Counter[str] = field(default_factory=Counter)

@@ -1,12 +1,13 @@
 """Loads an engine's parts and starts its thread."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 
 import torch
 
+from lockstep.engine.adapters import DEFAULT, LoadedAdapters
 from lockstep.engine.api.options import LoadOptions
 from lockstep.engine.cache.sizing import DEFAULT_SEQ_LEN, Needs, Plan, Planner
 from lockstep.engine.cache.storage import Cache
@@ -24,7 +25,11 @@ from lockstep.engine.scheduling.worker import Worker
 from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
 from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.ops.attention import CACHE_FORMATS
-from lockstep.models.checkpoint.folder import open_checkpoint
+from lockstep.models.adapters.bank import AdapterBank, Room
+from lockstep.models.adapters.fitting import fit
+from lockstep.models.checkpoint.folder import open_adapter, open_checkpoint, open_source
+from lockstep.models.checkpoint.hub import Token
+from lockstep.models.checkpoint.peft_folder import PeftFolder
 from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.checkpoint.special_ids import special_ids
 from lockstep.models.checkpoint.tokenizer_sources import open_tokenizer, tokenizer_name, tokenizer_revision
@@ -40,7 +45,7 @@ from lockstep.support.cores import usable_cores
 from lockstep.support.errors import CheckpointError
 from lockstep.support.memory import allocate_cache, free_memory, release_freed_memory
 from lockstep.support.progress import showing_progress
-from lockstep.text.tokenizer import Tokenizer
+from lockstep.text.tokenizer import Tokenizer, load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Started:
     architecture: Architecture
     cache_dtype: str
     threads: int
+    token: Token = field(repr=False)  # Adapters come from the hub with it too.
 
 
 def start(options: LoadOptions) -> Started:
@@ -81,14 +87,14 @@ def _on_the_cpu_back_end(options: LoadOptions) -> LoadOptions:
 def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = None, neighbours: int = 1) -> Started:
     """`neighbours` counts the ranks that share this machine, this one included."""
     threads = options.threads or max(1, usable_cores() // neighbours)
-    checkpoint = open_checkpoint(options.model, options.revision, options.token, options.gguf_file)
+    origin, checkpoint, adapter = _open_model(options)
     architecture = architecture_of(checkpoint, options.max_seq_len)
     config = architecture.config
     config.check_length(options.max_seq_len)
     draft = _open_draft(options, architecture)
     tokenizer, source = None, options.tokenizer
     if source is not None:  # A mistake in this option should not wait for the weights.
-        tokenizer = open_tokenizer(source, tokenizer_revision(source, checkpoint.name, options.revision), options.token)
+        tokenizer = open_tokenizer(source, tokenizer_revision(source, origin.name, options.revision), options.token)
     backend = resolve_backend(options.backend, device, options.cache_dir)
 
     def load(checkpoint: Checkpoint, architecture: Architecture, weights: str, shard: Shard) -> Decoder:
@@ -99,10 +105,14 @@ def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = Non
     if draft:  # It is small, so every rank holds all of it.
         models.append(load(*draft, options.draft_weights or options.weights, WHOLE))
     # After the weights: parsing raises glibc's thresholds, and each loading thread would then keep megabytes for good.
+    if tokenizer is None and isinstance(origin, PeftFolder):  # Its trainer may have added a chat template.
+        tokenizer = load_tokenizer(origin.folder, checkpoint.config)
+        source = origin.name if tokenizer else None
     tokenizer = tokenizer or checkpoint.tokenizer()
     if draft and tokenizer:
         _check_draft_tokens(draft[0], tokenizer)
     special = special_ids(checkpoint, tokenizer)
+    adapters = _make_adapters(options, models[0], architecture, adapter)
 
     free = free_memory(device) // (neighbours if device.type == "cpu" else 1)
     if ranks:  # All ranks must come to the same plan, since each runs a scheduler of its own.
@@ -123,6 +133,7 @@ def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = Non
         max_seq_len=plan.max_seq_len,
         default_seq_len=min(plan.max_seq_len, options.max_seq_len or DEFAULT_SEQ_LEN),
         length_option=length_option if plan.max_seq_len < config.max_positions or config.stretches else None,
+        adapters=adapters,
         seeds=shared_seeds(ranks) if ranks else Random(),
     )
     steps: list[CompiledStep] = []
@@ -131,8 +142,33 @@ def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = Non
     cache_dtype = _cache_dtype(options.cache_dtype, models[0])
     named = tokenizer_name(checkpoint.name if source is None else source) if tokenizer else None
     return Started(
-        checkpoint.name, checkpoint.commit, named, runtime, worker, steps, architecture, cache_dtype, threads
+        origin.name, origin.commit, named, runtime, worker, steps, architecture, cache_dtype, threads, options.token
     )
+
+
+def _open_model(options: LoadOptions) -> tuple[Checkpoint | PeftFolder, Checkpoint, PeftFolder | None]:
+    """What `model` names, the checkpoint that has the weights, and the adapter for requests that name none."""
+    origin = open_source(options.model, options.revision, options.token, options.gguf_file)
+    if not isinstance(origin, PeftFolder):
+        return origin, origin, None if options.lora is None else open_adapter(options.lora, token=options.token)
+    if options.lora is not None:
+        raise ValueError(f"{origin.name} is itself an adapter, so it cannot be the base of the one that lora names")
+    try:
+        return origin, open_checkpoint(*origin.base(), options.token), origin
+    except CheckpointError as error:
+        raise origin.refusal(f"{error}. Pass its base as the model, and this as lora") from None
+
+
+def _make_adapters(
+    options: LoadOptions, model: Decoder, architecture: Architecture, default: PeftFolder | None
+) -> LoadedAdapters:
+    bank = AdapterBank(model, Room(options.max_loras, options.max_lora_rank)) if options.max_loras else None
+    if bank:
+        bank.allocate(model.device)
+    adapters = LoadedAdapters(bank, has_default=default is not None)
+    if default:
+        adapters.put(DEFAULT, fit(default, architecture, model, options.max_lora_rank))
+    return adapters
 
 
 @torch.inference_mode(False)  # Whatever the caller's mode, the compute thread must be able to write to them.
@@ -165,7 +201,9 @@ def _start_worker(
             torch.cuda.set_device(runtime.model.device)
         if ranks:
             ranks.bind()
-        steps.extend(CompiledStep(Step(model, cache.tensors), mode, cache_dir) for cache, model in models.items())
+        for cache, model in models.items():  # A draft model only guesses, so it does without adapters.
+            bank = runtime.adapters.bank if model is runtime.model else None
+            steps.append(CompiledStep(Step(model, cache.tensors, bank), mode, cache_dir))
         runs: dict[Cache, Run] = dict(zip(models, steps, strict=True))
         if ranks:
             runs[runtime.cache] = SplitRunner(steps[0], ranks, runtime.model.vocabulary.start, runtime.backend)

@@ -43,5 +43,6 @@ def collect_stats(started: Started) -> dict[str, Any]:
         "running": len(scheduler.running),
         "queued": len(scheduler.queued),
         "free_slots": scheduler.free_width,
+        "adapters": list(runtime.adapters.by_name),
         "weights_version": runtime.weights_version,
     }

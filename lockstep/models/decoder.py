@@ -6,12 +6,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from lockstep.kernels.ops.adapters import Adapters
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import select
 from lockstep.models.config import DecoderConfig
 from lockstep.models.inputs import StepInputs
 from lockstep.models.layers.attention import Attention
-from lockstep.models.layers.basic import Embedding, Linear, Rotary
+from lockstep.models.layers.basic import Embedding, Linear, Rotary, Site
 from lockstep.models.layers.block import Block
 from lockstep.models.layers.builder import Builder, Context, Storage
 from lockstep.models.layers.layer_inputs import LayerEmbeddings
@@ -52,6 +53,10 @@ class Decoder(nn.Module):
         self.head = Linear(head, softcap=config.logit_softcap, scale=config.logit_scale, precise=True)
         if not config.tied:
             build.weight("head.weight", self.head, "matrix", tokens, width)
+        sites = [module for module in self.modules() if isinstance(module, Site)]
+        self.sites = len(sites)
+        for number, site in enumerate(sites):
+            site.number = number
 
     @property
     def device(self) -> torch.device:
@@ -64,37 +69,50 @@ class Decoder(nn.Module):
             buffer.copy_(buffer.new_tensor(values))
 
     def forward(
-        self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None = None
-    ) -> tuple[Tensor, list[Tensor]]:
+        self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None = None,
+        adapters: Adapters | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
         """The logits `[logit rows, vocab]`, and `layers + 1` hidden states `[state rows, dim]`.
 
         Hidden state 0 is the embedding, and hidden state i is the output of block i. The last has had the final norm.
         """
-        x, context = self.begin(inputs, cache, mask)
+        x, context = self.begin(inputs, cache, mask, adapters)
         backend, hidden = self.storage.backend, []
         for block in self.blocks:
             hidden.append(select(x, inputs.state_rows, backend=backend))
             x = block(x, context)
         hidden.append(self.norm(select(x, inputs.state_rows, backend=backend)))
-        return self.head(select(x, inputs.logit_rows, backend=backend), self.norm), hidden
+        of_rows = None if adapters is None else adapters._replace(slots=inputs.logit_adapters)
+        return self.head(select(x, inputs.logit_rows, backend=backend), self.norm, adapters=of_rows), hidden
 
-    def begin(self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None) -> tuple[Tensor, Context]:
+    def begin(
+        self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None, adapters: Adapters | None = None
+    ) -> tuple[Tensor, Context]:
         """What the first block is given."""
-        context, x = self._context(inputs, cache, mask), self.embedding(inputs.ids)
+        context, x = self._context(inputs, cache, mask, adapters), self.embedding(inputs.ids, adapters=adapters)
         for table, positions in zip(self.positions, (inputs.positions, inputs.second_positions), strict=False):
-            x = table(positions, residual=x)
+            x = table(positions, residual=x, adapters=adapters)
         if self.layer_embeddings:
-            context = context._replace(layer_inputs=self.layer_embeddings(inputs.ids, x))
+            context = context._replace(layer_inputs=self.layer_embeddings(inputs.ids, x, context))
         return x, context
 
-    def logits_of(self, hidden: Tensor, capped: bool = True) -> Tensor:
-        """The output layer alone, on `hidden` `[rows, dim]`. The result covers the whole vocabulary."""
-        logits = self.head(hidden) if capped else linear(hidden, self.head.matrix, scale=self.head.scale, precise=True)
+    def logits_of(self, hidden: Tensor, capped: bool = True, adapters: Adapters | None = None) -> Tensor:
+        """The output layer alone, on `hidden` `[rows, dim]`. The result covers the whole vocabulary.
+
+        If there are `adapters`, they have one slot, which serves all the rows.
+        """
+        adapters = adapters and adapters._replace(slots=adapters.slots.expand(len(hidden)).contiguous())
+        head, softcap = self.head, self.head.softcap if capped else 0.0
+        logits = linear(
+            hidden, head.matrix, softcap=softcap, scale=head.scale, precise=True, adapters=head.own(adapters)
+        )
         return self._join(logits, dim=1)
 
-    def attention_weights(self, inputs: StepInputs[Tensor], cache: Sequence[Group], hidden: Tensor) -> Tensor:
+    def attention_weights(
+        self, inputs: StepInputs[Tensor], cache: Sequence[Group], hidden: Tensor, adapters: Adapters | None = None
+    ) -> Tensor:
         """`[attention layers, heads, keys]` for one token that is in the cache, from its `hidden` states."""
-        context = self._context(inputs, cache, None)
+        context = self._context(inputs, cache, None, adapters)
         weights = [
             block.mixer.weights(hidden[number, None], block.mixer_norm, context)
             for number, block in enumerate(self.blocks)
@@ -102,8 +120,10 @@ class Decoder(nn.Module):
         ]
         return self._join(torch.stack(weights), dim=1)
 
-    def _context(self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None) -> Context:
-        return Context(inputs, cache, [rotary(inputs.positions) for rotary in self.rotaries], mask)
+    def _context(
+        self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None, adapters: Adapters | None
+    ) -> Context:
+        return Context(inputs, cache, [rotary(inputs.positions) for rotary in self.rotaries], mask, adapters)
 
     def _join(self, x: Tensor, dim: int) -> Tensor:
         return Ranks.current().concatenate(x, dim) if self.shard.ranks > 1 else x

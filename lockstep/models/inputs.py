@@ -4,6 +4,7 @@ from typing import Annotated, Generic, NamedTuple, TypeVar, get_type_hints
 
 import torch
 
+from lockstep.kernels.ops.adapters import NO_ADAPTER
 from lockstep.kernels.ops.convolution import NONE, ZEROS
 from lockstep.kernels.ops.sample import Sampling
 
@@ -16,6 +17,7 @@ class Size(NamedTuple):
     tokens: int
     logit_rows: int
     state_rows: int
+    adapted: int = 0  # It is 1 if some token has an adapter.
 
 
 class Field(NamedTuple):
@@ -44,6 +46,9 @@ class StepInputs(NamedTuple, Generic[_Values]):
     state_rows: Annotated[_Values, Field("state_rows", (0,))]  # The tokens whose hidden states are returned.
     settings: Annotated[_Values, Field("logit_rows", Sampling().settings, torch.float32)]  # See `kernels.ops.sample`.
     counters: Annotated[_Values, Field("logit_rows", Sampling().counters(0))]
+    adapters: Annotated[_Values, Field("tokens", (NO_ADAPTER,))]  # These are slots: see `kernels.ops.adapters`.
+    logit_adapters: Annotated[_Values, Field("logit_rows", (NO_ADAPTER,))]
+    adapted: Annotated[_Values, Field("adapted", (1,))]  # Only its length counts.
 
 
 FIELDS: StepInputs[Field] = StepInputs._make(

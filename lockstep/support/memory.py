@@ -13,6 +13,7 @@ from lockstep.support.errors import OutOfMemoryError
 from lockstep.support.sizes import gigabytes, round_up
 
 _CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
 
 
 def allocate_weights(module: nn.Module, device: torch.device) -> None:
@@ -35,17 +36,30 @@ def allocate_weights(module: nn.Module, device: torch.device) -> None:
 
 
 def allocate_cache(module: nn.Module, device: torch.device) -> None:
+    allocate_lazily(module, device, "a KV cache", huge_pages=False)
+
+
+def allocate_lazily(module: nn.Module, device: torch.device, what: str, huge_pages: bool = True) -> None:
     """Replace the meta buffers of `module` with zeros. On a CPU they take memory only where they are written."""
     buffers = _meta_buffers(module)
     try:
         for owner, name, buffer in buffers:
             if device.type == "cpu":
-                setattr(owner, name, _view(_map(buffer.nbytes, "MADV_NOHUGEPAGE"), 0, buffer))
+                advice = "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE"
+                setattr(owner, name, _view(_map(buffer.nbytes, advice), 0, buffer))
             else:
                 setattr(owner, name, torch.zeros_like(buffer, device=device))
     except (OSError, OverflowError, torch.OutOfMemoryError) as error:
         size = sum(buffer.nbytes for *_, buffer in buffers)
-        raise OutOfMemoryError(f"a KV cache of {gigabytes(size)} does not fit on {device}") from error
+        raise OutOfMemoryError(f"{what} of {gigabytes(size)} does not fit on {device}") from error
+
+
+def discard(pages: Tensor) -> None:
+    """Hand back the memory of some whole pages from `allocate_lazily`, if the system allows. Their content is lost."""
+    with suppress(AttributeError, OSError, TypeError):
+        if pages.is_cpu:
+            start, size = ctypes.c_void_p(pages.data_ptr()), ctypes.c_size_t(pages.nbytes)
+            ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
 
 
 def release_buffers(module: nn.Module) -> None:

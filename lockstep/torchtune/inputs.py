@@ -67,6 +67,9 @@ def flatten_call(
         state_rows=every_token if hidden_states else every_token[:0],
         settings=every_token[:0],  # The caller samples for itself.
         counters=every_token[:0],
+        adapters=every_token[:0],  # This decoder is given no adapters.
+        logit_adapters=every_token[:0],
+        adapted=every_token[:0],
     )
     if mask is None or order is None:
         return inputs, cache, mask

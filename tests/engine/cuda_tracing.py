@@ -28,10 +28,10 @@ from lockstep.engine.runner.export import export
 from lockstep.engine.runner.package import Recipe
 from lockstep.engine.runner.passes import Buffers
 from lockstep.engine.runner.step import Step
-from lockstep.engine.runner.traced import compile_step
+from lockstep.engine.runner.traced import EXAMPLE_SIZE, compile_step
+from lockstep.models.adapters.bank import AdapterBank, Room
 from lockstep.models.decoder import Decoder
 from lockstep.models.families import read_architecture
-from lockstep.models.inputs import Size
 from lockstep.models.layers.builder import Storage
 from lockstep.models.state import CacheSize, CacheTensors
 from lockstep.torchtune.decoder import TransformerDecoder
@@ -136,11 +136,10 @@ def describe(code):
 
 def trace_step(storage, mode):
     model = Decoder(CONFIG, storage)
-    step = Step(
-        model, CacheTensors(model.states, CacheSize(dict.fromkeys(model.states, 1024), 0, 32, 32), torch.bfloat16)
-    )
+    cache = CacheTensors(model.states, CacheSize(dict.fromkeys(model.states, 1024), 0, 32, 32), torch.bfloat16)
+    step = Step(model, cache, AdapterBank(model, Room(8, 64)))
     assert step.cache.groups()[0][0].shape == CACHE_SHAPE
-    inputs = on_a_fake_gpu(step, Buffers(Size(7, 5, 3), CPU).tensors)
+    inputs = on_a_fake_gpu(step, Buffers(EXAMPLE_SIZE, CPU).tensors)
     code = first_graph(lambda: compile_step(step, mode, lambda: None)(*inputs))
     return describe(code) | {"compiled": compile_kernels(code)}
 
@@ -157,7 +156,7 @@ def trace_torchtune_step():
 def trace_package():
     """With no GPU here, this would raise if exporting allocated anything on one."""
     storage = Storage("triton", "bf16", (("embedding", "int4"), ("blocks.0.down", "q4_k")))
-    recipe = Recipe(CONFIG, storage, torch.bfloat16, GPU, Path())
+    recipe = Recipe(CONFIG, storage, torch.bfloat16, GPU, Path(), max_lora_rank=64)
     return describe(first_graph(lambda: export(recipe, Path("unwritten.pt2"))))
 
 

@@ -48,6 +48,17 @@ def basics(engine):
     }
 
 
+def adapted(models, load=load_split):
+    """`models` are pairs of a base and an adapter, all joined by commas."""
+    results, folders = [], models.split(",")
+    for base, adapter in zip(folders[::2], folders[1::2], strict=True):
+        with load(base) as engine:
+            engine.load_adapter("a", adapter)
+            batch = [seeded(adapter="a"), seeded(), seeded(adapter="a", dola_layers=[0, 1], repetition_penalty=1.2)]
+            results.append(plain(engine.generate_batch([PROMPT] * 3, batch)))
+    return results
+
+
 def features(engine):
     tensors = {f"return_{name}": True for name in ("logits", "scores", "hidden_states", "attentions")}
     requests = {

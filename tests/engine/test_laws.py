@@ -8,6 +8,7 @@ import pytest
 
 from bench.peers.gguf_writer import Conversion
 from lockstep import Engine, SamplingParams
+from tests.adapters import UNEVEN, linear_modules
 from tests.checkpoints import RECENT
 from tests.engine.support import GPT2, QUIET, SMOL, assert_idle, cache_state, greedy, joined, random_ids, seeded
 from tests.gguf_models import random_blocks
@@ -28,6 +29,7 @@ class Workload:
     prompts: list
     params: list
     alone: list  # Each from an engine of one sequence that reuses nothing.
+    adapters: dict  # The folders of those that some requests name.
 
 
 def random_params(rng):
@@ -63,16 +65,36 @@ def random_params(rng):
         ("mistral", "exact"),
         ("lfm2", "exact"),
         ("lfm2", "int4"),
+        ("llama", "exact", "adapters"),
+        ("qwen3_5_moe", "int8", "adapters"),
         *WORKLOADS,
         *EVERY_FAMILY,
     ],
     ids="-".join,
 )
-def work(request, tiny):
-    return workload(tiny, *request.param)
+def work(request, tiny, lora):
+    (family, weights, *is_adapted), adapters = request.param, {}
+    if is_adapted:
+        base = tiny(family, **LONG[family])
+        adapters["all"] = lora(base, r=16, target_modules=linear_modules(base.model)).folder
+        adapters["uneven"] = lora(base, **UNEVEN if family == "llama" else {"target_modules": ["lm_head"]}).folder
+    return workload(tiny, family, weights, adapters=adapters)
 
 
-def workload(tiny, family, weights, source=None, **options):
+@pytest.fixture
+def load(load, request):
+    """A test's engines have the adapters of its workload."""
+    adapters = request.getfixturevalue("work").adapters if "work" in request.fixturenames else {}
+    return lambda *arguments, **options: with_adapters(load(*arguments, **options), adapters)
+
+
+def with_adapters(engine, adapters):
+    for name, folder in adapters.items():
+        engine.load_adapter(name, folder)
+    return engine
+
+
+def workload(tiny, family, weights, source=None, adapters=(), **options):
     rng, folder = random.Random(family + weights), source or tiny(family, **LONG[family]).folder
     stem = random_ids(300)
     prompts = [stem[:length] + random_ids(rng.randint(1, 9), length) for length in (0, 1, 15, 16, 40, 250, 256, 300)]
@@ -82,8 +104,10 @@ def workload(tiny, family, weights, source=None, **options):
     # Requests that repeat themselves, so that n-gram drafts are accepted, and in the second one also refused.
     prompts += [stem[:9], stem[:9]]
     params += [seeded(40, logit_bias={5: 30, 6: 28}), seeded(20, temperature=20, logit_bias={5: 900, 6: 900})]
+    params = [replace(own, adapter=name) for own, name in zip(params, cycle([*adapters, None]))]
     with Engine.load(folder, weights=weights, max_batch=1, enable_prefix_caching=False, **QUIET, **options) as engine:
-        return Workload(folder, weights, prompts, params, list(map(engine.generate, prompts, params)))
+        alone = list(map(with_adapters(engine, dict(adapters)).generate, prompts, params))
+    return Workload(folder, weights, prompts, params, alone, dict(adapters))
 
 
 @pytest.mark.parametrize(
@@ -124,9 +148,12 @@ def test_generated_equals_scored(load, work, options):
         mode = "raw" if params.logprobs_mode == "raw" else "tempered"
         out = engine.generate(prompt, replace(params, logprobs_mode=mode))
         temperature = 1.0 if mode == "raw" else params.temperature
-        score = engine.score(prompt, out.token_ids, temperature, top_logprobs=params.top_logprobs)
+        score = engine.score(
+            prompt, out.token_ids, temperature, top_logprobs=params.top_logprobs, adapter=params.adapter
+        )
         assert (score.logprobs, score.top_logprobs) == (out.logprobs, out.top_logprobs)
-        assert engine.choose(prompt, [[3, 4], out.token_ids, [5]], temperature)[1].logprobs == out.logprobs
+        choices = engine.choose(prompt, [[3, 4], out.token_ids, [5]], temperature, adapter=params.adapter)
+        assert choices[1].logprobs == out.logprobs
 
 
 @pytest.mark.parametrize("draft", ["ngram", "itself in int4", "a stranger"])

@@ -19,6 +19,7 @@ from lockstep.models.inventory import architecture_of
 from lockstep.models.layers.builder import Storage
 from lockstep.models.sharding.shard import Shard
 from lockstep.support.cores import usable_cores
+from tests.adapters import UNEVEN, linear_modules
 from tests.checkpoints import TRANSFORMERS_4
 from tests.engine import parallel_programs as programs
 from tests.engine.parallel_programs import PROMPT, basics, load, plain, seeded
@@ -72,6 +73,15 @@ def assert_close(actual, expected, tolerance, where=""):
         assert actual == pytest.approx(expected, abs=tolerance, rel=relative), where
     else:
         assert actual == expected, where
+
+
+def test_the_ranks_share_out_an_adapter_as_they_do_its_modules(tiny, lora, tmp_path):
+    llama, hybrid = tiny("llama", vocab_size=321, intermediate_size=97), tiny("qwen3_5_moe")
+    pairs = [llama, lora(llama, **UNEVEN), hybrid, lora(hybrid, target_modules=linear_modules(hybrid.model))]
+    models = ",".join(str(each.folder) for each in pairs)
+    first, second = results_of_two("adapted", tmp_path, models)
+    assert first == second
+    assert_close(first, programs.adapted(models, load), 1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ from lockstep.kernels.triton import ops
 
 GPU = torch.device("cuda:1")
 EVERY_STEP = {"prepare", "attend", "merge", "survey", "narrow", "collect", "settle", "draw", "finish", "generated"}
-DENSE, QUANTIZED = {"project"}, {"dequantize", "round", "multiply"}
+DENSE, QUANTIZED, ADAPTERS = {"project"}, {"dequantize", "round", "multiply"}, {"shrink", "expand"}
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def traces(pytestconfig):
 )
 def test_the_cuda_branch_is_one_graph_that_reads_nothing_back_and_gives_float32_logits(traces, path, kernels, products):
     found = traces[path]
-    assert set(found["launches"]) == EVERY_STEP | kernels
+    assert set(found["launches"]) == EVERY_STEP | kernels | (set() if path == "torchtune" else ADAPTERS)
     assert found["products"] == products
     assert found["host_reads"] == found["cache_copies"] == []
     assert found["logit_types"] == ["float32"]

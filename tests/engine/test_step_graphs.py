@@ -150,6 +150,18 @@ def test_changing_batches_and_stops_give_the_plain_completions(engines, family, 
     assert {1, 2, 4, 6} <= set(recorder.events)
 
 
+def test_graphs_with_adapters_are_captured_when_first_needed(engines, tiny, lora):
+    engine, recorder, plain = engines(backend="reference", max_batch=3)
+    for each in engine, plain:
+        each.load_adapter("a", lora(tiny()).folder)
+    engine.generate([1], params(3))
+    captured, each = len(recorder.outputs), [params(9), params(5, adapter="a"), params(3)]
+    assert captured == 4 * len(bucket_sizes(3))
+    actual, expected = (own.generate_batch([[1], [1], [2]], each) for own in (engine, plain))
+    assert [out.token_ids for out in actual] == [out.token_ids for out in expected]
+    assert actual[1].token_ids != actual[0].token_ids[:5] and len(recorder.outputs) > captured
+
+
 def test_a_guess_left_by_an_ended_request_reaches_no_later_one(engines):
     engine, _, plain = engines(max_batch=2)
     with engine.stream([1, 2], params(100)) as stream:

@@ -75,7 +75,7 @@ CONFIGS = {
     "ministral3": SIZES
     | {"head_dim": 20, "rope_parameters": {"llama_4_scaling_beta": 0.1, "type": "yarn"} | STRETCHED},
 }
-# Each is a family, a weight format and a type of cache.
+# Each is a family, a weight format and a type of cache, and perhaps the type of an adapter's numbers.
 CASES = [f"llama {weights} auto" for weights in ("exact", "fp32", "fp16", "int8", "int6", "int4")]
 CASES += [
     "gpt2 exact auto",
@@ -97,20 +97,44 @@ CASES += [
     "olmo3 int8 auto",
     "ministral3 int8 auto",
     "qwen2 exact int8",
+    "llama exact auto float32",
+    "qwen3 int8 auto float32",
+    "phi3 exact auto bfloat16",
 ]
 REAL_CASES = [f"HuggingFaceTB/SmolLM2-135M-Instruct {weights} auto" for weights in ("exact", "int8", "int4")]
 
 
+def random_values(name, shape):
+    """They are made of random integers, since normal numbers would pass through the C library."""
+    random = numpy.random.RandomState(zlib.crc32(name.encode()))
+    return random.randint(-(2**15), 2**15, (2, *shape)).prod(axis=0) / 2**31
+
+
 def write_model(family, folder):
-    """Its bfloat16 weights are made of random integers, since normal numbers would pass through the C library."""
     config, tensors = {"model_type": family} | CONFIGS[family], {}
     for stored, shape in stored_shapes(read_architecture(config)).items():
-        random = numpy.random.RandomState(zlib.crc32(stored.names[0].encode()))
-        values = random.randint(-(2**15), 2**15, (2, *shape)).prod(axis=0) / 2**31
+        values = random_values(stored.names[0], shape)
         is_gain = len(shape) == 1 and not stored.names[0].endswith("bias")
         tensors[stored.names[0]] = torch.from_numpy(values + (1 - stored.offset) * is_gain).float().bfloat16()
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
+
+
+def write_adapter(family, dtype, folder):
+    """It adapts every matrix, and its gates and values differ in rank."""
+    tensors, config = {}, {"r": 19, "lora_alpha": 2, "use_rslora": True, "rank_pattern": {"gate_proj": 5}}
+    for stored, shape in stored_shapes(read_architecture({"model_type": family} | CONFIGS[family])).items():
+        module = stored.names[0].removesuffix(".weight")
+        kind, rank = "lora_embedding_{}" if "embed" in module else "lora_{}.weight", 5 if "gate_proj" in module else 19
+        if len(shape) == 2:
+            outputs, inputs = shape[::-1] if "embed" in module else shape
+            for factor, own in ("A", (rank, inputs)), ("B", (outputs, rank)):
+                name = f"base_model.model.{module}.{kind.format(factor)}"
+                tensors[name] = torch.from_numpy(random_values(name, own)).float().to(getattr(torch, dtype))
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"peft_type": "LORA"}))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
 
 
 def digest(value):
@@ -145,11 +169,13 @@ def summarise(engine):
 
 def compute(case, **options):
     """The summary of one case, and the engine's statistics."""
-    model, weights, cache_dtype = case.split()
+    model, weights, cache_dtype, *adapted = case.split()
     options |= {"backend": "cpu", "weights": weights, "cache_dtype": cache_dtype, "max_seq_len": 288, "max_batch": 3}
     with tempfile.TemporaryDirectory() as folder:
         if is_tiny := model in CONFIGS:
             write_model(model, Path(folder))
+        if adapted:
+            options["lora"] = write_adapter(model, *adapted, Path(folder, "adapter"))
         with Engine.load(folder if is_tiny else model, **options) as engine:
             return (summarise if is_tiny else summarise_real)(engine), engine.stats()
 

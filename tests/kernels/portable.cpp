@@ -268,6 +268,59 @@ void check_linear(Format format) {
   for (int i = 0; i < columns; ++i) expect(std::abs(embedded[i] - float(expected[i])) <= tolerance, "embed");
 }
 
+// Two adapters of two terms each. The sums are repeated here in the kernel's order, so the bits must be the same.
+void check_adapters(Format format) {
+  const int rows = pick({1, 3, 8, 35, 150}), columns = pick({1, 45, 104}), outputs = pick({1, 16, 49, 101});
+  vector<int64_t> slots(rows), ids(rows);
+  for (int row = 0; row < rows; ++row) slots[row] = pick({-1, 0, 1, 1}), ids[row] = generator() % columns;
+  const auto x = uniforms(rows * columns, 2);
+  const Weights weights(outputs, columns, format), table(columns, outputs, format);
+  vector<float> expected(rows * outputs), out(rows * outputs), looked_up(rows * outputs);
+  Linear op{.x = x.data(), .rows = rows, .matrix = weights.matrix(), .out = expected.data()};
+  linear(op);
+
+  vector<uint32_t> memory;
+  vector<Term> terms;
+  for (int number = 0; number < 4; ++number) {
+    const int panels = divide_up(outputs, kPanel), first = generator() % panels;
+    const Term& term = terms.emplace_back(Term{int64_t(4 * memory.size()), pick({0, 1, 2}), columns,
+                                               pick({0, 1, 8, 16, 19}), pick({1, 2}), first,
+                                               int64_t(1 + generator() % (panels - first))});
+    const auto scales = uniforms(term.hidden(), 1);
+    vector<float> a = uniforms(term.hidden() * columns, 1), b = uniforms(term.panels * term.rank * kPanel, 1);
+    vector<uint32_t> numbers((a.size() + b.size()) * term.number_bytes() / 4);
+    for (size_t i = 0; i < a.size(); ++i) a[i] = put(numbers, i, a[i], Format(term.format));
+    for (size_t i = 0; i < b.size(); ++i) b[i] = put(numbers, a.size() + i, b[i], Format(term.format));
+    for (float scale : scales) memory.push_back(std::bit_cast<uint32_t>(scale));
+    memory.insert(memory.end(), numbers.begin(), numbers.end());
+    for (int row = 0; row < rows; ++row) {
+      if (slots[row] != number / 2) continue;
+      vector<float> hidden(term.hidden()), of_id(term.hidden());
+      for (int i = 0; i < term.hidden(); ++i) {
+        const auto factor = [&](int column) { return a[(i / kPanel * columns + column) * kPanel + i % kPanel]; };
+        for (int j = 0; j < columns; ++j) hidden[i] = std::fma(x[row * columns + j], factor(j), hidden[i]);
+        hidden[i] *= scales[i], of_id[i] = factor(ids[row]) * scales[i];
+      }
+      for (int i = 0; i < std::min<int>(term.panels * kPanel, outputs - first * kPanel); ++i)
+        for (auto [factors, target] : {std::pair(&hidden, &expected), std::pair(&of_id, &looked_up)}) {
+          float sum = 0;
+          for (int k = 0; k < term.rank; ++k) {
+            const float weight = b[(i / kPanel * term.rank + k) * kPanel + i % kPanel];
+            sum = std::fma((*factors)[term.step * k + i % term.step], weight, sum);
+          }
+          (*target)[row * outputs + first * kPanel + i] += sum;
+        }
+    }
+  }
+  op.adapters = {slots.data(), terms.data(), 2, 2, reinterpret_cast<const char*>(memory.data())};
+  op.out = out.data();
+  linear(op);
+  expect(out == expected, "linear with adapters");
+  std::ranges::fill(out, 0);
+  adapt_embeddings(op.adapters, table.matrix(), ids, 1, out.data());
+  expect(out == looked_up, "embeddings with adapters");
+}
+
 // With extremes on both sides, a sum of 16 bits is as near to overflowing as it can be.
 void check_quantized_bits(Format format, int rows, bool extreme) {
   const int columns = extreme ? 128 : pick({33, 290}), outputs = pick({16, 50});
@@ -573,6 +626,7 @@ int main() {
     set_team_size(1 + round / 50);
     check_linear(Format(round % 3));
     check_linear(Format(int(Format::kInt8) + round % std::size(kSchemes)));
+    check_adapters(Format(round % kFormats));
     check_sample();
     check_convolution();
     check_experts(Format(round % kFormats));

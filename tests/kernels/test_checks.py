@@ -8,9 +8,18 @@ import torch
 from lockstep.kernels.formats.matrix import FORMATS
 from lockstep.kernels.formats.rounding import ROUNDED_FORMATS
 from lockstep.kernels.library import call
+from lockstep.kernels.ops.adapters import Term
 
 pytestmark = pytest.mark.usefixtures("kernels")
 ops = torch.ops.lockstep
+
+
+def adapted(inputs, /, **changes):
+    """The last slot's last term has rank 3 and two panels, and it ends where the weights do."""
+    table = torch.zeros(2, 3, 2, 7, dtype=torch.int64)
+    table[1, 2, 1] = torch.tensor(Term(8, 0, inputs, 3, 2, 0, 2)._replace(**changes))
+    weights = torch.randn(2 + 16 * (1 + inputs + 2 * 3)).view(torch.uint8)
+    return {"slots": torch.tensor([1, -1, 0]), "table": table, "adapted": weights, "site": 2}
 
 
 def good_call(case):
@@ -37,18 +46,21 @@ def good_call(case):
     data, codebooks = random(4, 1, 10, 48, 1).bfloat16(), torch.zeros(1, 6, dtype=torch.int32)
     assert ops.cpu_pack(data, codebooks, rows=20, columns=40, packed=True) > 0
     packed = dense | {"data": data, "extras": codebooks, "format": FORMATS.index("bf16")}
+    unadapted = {"slots": None, "table": None, "adapted": None, "site": 0}
     linear = {
         "x": random(3, 40), "outputs": 20, "norm_weight": random(40), "norm_bias": random(40), "eps": 0.1,
         "bias": random(20), "activation": 4, "gated": True, "softcap": 0.0, "residual": random(3, 10),
         "scale": 0.5, "times": random(3, 10),
-    }  # fmt: skip
-    embed = {"ids": ids, "rows": 20, "columns": 40, "scale": 1.0, "residual": random(3, 40)}
+    } | unadapted  # fmt: skip
+    embed = {"ids": ids, "rows": 20, "columns": 40, "scale": 1.0, "residual": random(3, 40)} | unadapted
     arguments = {
         "linear": linear | dense,
         "linear int8": linear | int8,
         "linear q5_k": linear | q5_k,
         "linear mxfp4": linear | mxfp4,
         "linear packed": linear | packed,
+        "linear adapted": linear | dense | adapted(40),
+        "embed adapted": embed | dense | adapted(20),
         "embed": embed | dense,
         "embed packed": embed | packed,
         "pack": {"data": data, "codebooks": codebooks, "rows": 20, "columns": 40, "packed": True},
@@ -230,6 +242,24 @@ def test_indices_and_sizes_out_of_range(case):
     op, arguments = good_call(case)
     for change in OUT_OF_RANGE[case]:
         assert_refused(op, arguments, change)
+
+
+@pytest.mark.parametrize(("case", "inputs", "panels"), [("linear adapted", 40, 2), ("embed adapted", 20, 3)])
+def test_adapters_that_a_kernel_could_overrun(case, inputs, panels):
+    op, arguments = good_call(case)
+    op(**arguments)
+    wrong = {
+        "offset": (-4, 6, 12, HUGE), "format": (-1, 3), "rank": (-1, 4, HUGE), "step": (0, 3, HUGE),
+        "first_panel": (-1, panels - 1, HUGE), "panels": (-1, 3, HUGE), "inputs": (inputs - 1, HUGE),
+    }  # fmt: skip
+    changes = [adapted(inputs, **{name: value}) for name, values in wrong.items() for value in values]
+    changes += [{"slots": torch.tensor(slots)} for slots in ([0, 2, 0], [-2, 0, 0], [0, 0])]
+    changes += [{"site": -1}, {"site": 3}, {"table": None}, {"table": arguments["table"][..., :6].clone()}]
+    changes += [{"adapted": torch.zeros(9999).byte()[1:]}, {"adapted": arguments["adapted"][:-1]}, {"slots": None}]
+    for change in changes:
+        assert_refused(op, arguments, change)
+    for name in "slots", "table", "adapted":
+        assert_refused(op, arguments, {name: arguments[name].int()}, TypeError)
 
 
 @pytest.mark.parametrize("case", ["linear packed", "embed packed", "pack"])

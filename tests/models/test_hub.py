@@ -333,3 +333,27 @@ def test_a_repository_that_lacks_a_part_is_refused_before_any_download(hub, gguf
     with pytest.raises(CheckpointError, match=r"lacks F32/tiny-00002-of-00002\.gguf"):
         load_model(gguf_repository)
     assert not any("/resolve/" in path for path in hub.requests)
+
+
+def test_an_adapter_comes_from_the_hub_with_its_base_and_then_from_the_cache(hub, tiny, lora, tmp_path, disconnect):
+    adapter = lora(tiny())
+    for name in "someone/lora", "someone/other":
+        hub.others[name] = shutil.copytree(adapter.folder, tmp_path / name)
+        update_json(hub.others[name] / "adapter_config.json", base_model_name_or_path=NAME)
+    for _ in range(2):
+        with Engine.load("someone/lora", **QUIET) as engine:
+            engine.load_adapter("other", "someone/other")
+            for name in None, "other":
+                found = engine.score(PROMPT, [1, 2], adapter=name).logprobs
+                assert_near(found, logprobs_of(adapter.model, PROMPT, [1, 2]))
+        disconnect()
+
+
+def test_a_repository_with_both_weights_and_an_adapter_is_the_one_or_the_other_by_how_it_is_loaded(hub, tiny, lora):
+    with Engine.load(tiny().folder, **QUIET) as engine:
+        with pytest.raises(CheckpointError, match="is not a PEFT adapter"):
+            engine.load_adapter("a", NAME)
+        shutil.copytree(lora(tiny()).folder, hub.folder, dirs_exist_ok=True)
+        engine.load_adapter("a", NAME)
+    with pytest.warns(UserWarning, match="beside its weights"), Engine.load(NAME, **QUIET) as engine:
+        assert engine.stats()["adapters"] == []

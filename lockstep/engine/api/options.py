@@ -59,6 +59,11 @@ class LoadOptions:
         None, lambda name, value: one_of(WEIGHTS)(name, value) if value else None,
         "The draft model's weight format: that of --weights, if unset.",
     )  # fmt: skip
+    lora: str | os.PathLike[str] | None = setting(
+        None, None, "A PEFT adapter's folder or hub name, for the requests that name no adapter."
+    )
+    max_loras: int = setting(8, partial(integer, most=1024), "How many LoRA adapters can be loaded at once.")
+    max_lora_rank: int = setting(64, partial(_count, most=1024), "The highest rank of a LoRA adapter.")
     enable_prefix_caching: bool = setting(True, flag, "Reuse the common prefix of earlier requests.")
     cache_dir: str | os.PathLike[str] | None = setting(None, None, "The folder for compiled code.")
     cache_dtype: str = setting(

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lockstep.engine.adapters import check_adapter_name
 from lockstep.kernels.ops.sample import MODES
 from lockstep.support.checks import (
     Check,
@@ -152,6 +153,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = _stopping(
         None, partial(integer, least=1), "Keep only this many from the prompt's end."
     )
+    adapter: str | None = setting(None, check_adapter_name)
 
     stop: str | Sequence[str] = setting((), optional(_stop_strings, ()))
     stop_token_ids: Sequence[int] = setting((), optional(lambda name, value: tuple(token_ids(name, value)), ()))

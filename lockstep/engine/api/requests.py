@@ -60,6 +60,7 @@ def check_request(runtime: Runtime, prompt: Prompt, params: SamplingParams | Non
     params = SamplingParams() if params is None else params
     if not isinstance(params, SamplingParams):
         raise TypeError(f"params must be SamplingParams, not {type(params).__name__}")
+    runtime.adapters.find(params.adapter)
     named_ids = [("stop_token_ids", params.stop_token_ids), ("logit_bias", list(params.logit_bias or ()))]
     for name, ids in named_ids + [("stop_sequences", sequence) for sequence in params.stop_sequences]:
         with blaming(name):

@@ -8,11 +8,22 @@ from typing import NamedTuple
 
 from lockstep.engine.cache.layout import Layout
 from lockstep.engine.cache.pool import Pool
+from lockstep.kernels.ops.adapters import NO_ADAPTER
 from lockstep.kernels.ops.attention import PAGE
 from lockstep.models.state import PagedState
 
 GONE = -1  # This stands for a page that has been given back.
 _tokens_of = attrgetter("tokens")
+
+
+class Adapter(NamedTuple):
+    """A loaded adapter. Each load has a version of its own, so a slot's next holder finds none of its prefixes."""
+
+    slot: int
+    version: int
+
+
+BASE = Adapter(NO_ADAPTER, 0)  # This stands for the model alone.
 
 
 class Key(NamedTuple):
@@ -21,6 +32,7 @@ class Key(NamedTuple):
     scope: Hashable  # Who may find it: everyone while the cache has this version, or one family of jobs.
     layout: Layout
     context: tuple[int, ...]  # Each token of a bidirectional context depends on all of that context.
+    adapter: Adapter = BASE
 
 
 class Match(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Self
 
 from lockstep.engine.cache.layout import CAUSAL, Layout
 from lockstep.engine.cache.pool import Pool
-from lockstep.engine.cache.prefixes import GONE, Key
+from lockstep.engine.cache.prefixes import BASE, GONE, Adapter, Key
 from lockstep.engine.cache.storage import Cache
 from lockstep.kernels.ops.attention import PAGE
 from lockstep.kernels.ops.convolution import NONE, ZEROS
@@ -36,11 +36,13 @@ class Sequence:
     model can be cut back, or whether the pool is full.
     """
 
-    def __init__(self, cache: Cache, owner: Owner, tokens: Iterable[int] = (), layout: Layout = CAUSAL) -> None:
-        self.cache, self.owner, self.layout = cache, owner, layout
+    def __init__(
+        self, cache: Cache, owner: Owner, tokens: Iterable[int] = (), layout: Layout = CAUSAL, adapter: Adapter = BASE
+    ) -> None:
+        self.cache, self.owner, self.layout, self.adapter = cache, owner, layout, adapter
         self.tokens, self.computed = list(tokens), 0
         scope = cache.version if cache.shares_prefixes else owner.family
-        self.key = None if scope is None else Key(scope, layout, tuple(self.tokens[: layout.context]))
+        self.key = None if scope is None else Key(scope, layout, tuple(self.tokens[: layout.context]), adapter)
         self._settled = len(self.tokens)  # It is not expected to be cut shorter than this.
         self._pages: list[list[int]] = [[] for _ in cache.pages]
         self._entered = 0  # So many of those are in its page table.
@@ -73,7 +75,7 @@ class Sequence:
 
     def fork(self) -> Self:
         """An equal sequence that shares this one's state. A shared last page is copied when they part in it."""
-        child = type(self)(self.cache, self.owner, self.tokens, self.layout)
+        child = type(self)(self.cache, self.owner, self.tokens, self.layout, self.adapter)
         pages = [own[: divide_up(self.computed, PAGE)] for own in self._pages]
         child._adopt(self.computed, pages, self._snapshots.get(self.computed))
         child.key, child._published = self.key, self._published

@@ -11,6 +11,7 @@ from lockstep.engine.runner.rows import Rows
 from lockstep.engine.scheduling.jobs import Steps
 from lockstep.engine.tokens.processors import call_users
 from lockstep.engine.tokens.sampler import TokenSampler
+from lockstep.kernels.ops.adapters import Adapters
 from lockstep.kernels.ops.divergence import divergences
 from lockstep.kernels.ops.sample import log_softmax
 from lockstep.models.config import DecoderConfig
@@ -35,13 +36,16 @@ def candidate_layers(choice: str | Sequence[int], config: DecoderConfig) -> list
     return layers
 
 
-def final_and_premature(model: Decoder, states: Tensor, layers: list[int]) -> tuple[Tensor, Tensor]:
+def final_and_premature(
+    model: Decoder, states: Tensor, layers: list[int], adapters: Adapters | None
+) -> tuple[Tensor, Tensor]:
     """The logits of `states` `[layers + 1, dim]`, and the log-probabilities of the layer that differs most."""
+    logits_of = partial(model.logits_of, adapters=adapters)
     # A soft cap belongs to the last layer alone. Without one, a single call reads the weights once.
     if model.config.logit_softcap:
-        logits = torch.cat([model.logits_of(states[-1:]), model.logits_of(states[layers], capped=False)])
+        logits = torch.cat([logits_of(states[-1:]), logits_of(states[layers], capped=False)])
     else:
-        logits = model.logits_of(states[[-1, *layers]])
+        logits = logits_of(states[[-1, *layers]])
     logprobs = log_softmax(logits, model.storage.backend)
     furthest = divergences(logprobs, backend=model.storage.backend).argmax() if len(layers) > 1 else 0
     return logits[:1], logprobs[1 + furthest, None]
@@ -49,12 +53,13 @@ def final_and_premature(model: Decoder, states: Tensor, layers: list[int]) -> tu
 
 def decode_with_dola(generation: Generation, layers: list[int]) -> Steps[None]:
     runtime, sampler = generation.runtime, generation.sampler
+    adapters = runtime.adapters.of_one_row(generation.sequence.adapter)
     while generation.finish_reason is None:
         feed = generation.next_feed()
         feed.logit_rows, feed.state_rows = 0, 1
         [rows] = yield [feed]
         assert rows.hidden is not None
-        logits, premature = final_and_premature(runtime.model, rows.hidden[0], layers)
+        logits, premature = final_and_premature(runtime.model, rows.hidden[0], layers, adapters)
         rows = Rows.sampled_from(logits, sampler.sampling, len(generation.tokens), runtime.backend, rows.hidden)
         generation.sample(rows, process=partial(_contrast, sampler, premature))
 
@@ -67,7 +72,7 @@ def _contrast(sampler: TokenSampler, premature: Tensor, tokens: list[int], logit
     return call_users(sampler.params, tokens, edits.change(scores) if edits else scores)
 
 
-def contrasted_logits(model: Decoder, states: Tensor, layers: list[int]) -> Tensor:
+def contrasted_logits(model: Decoder, states: Tensor, layers: list[int], adapters: Adapters | None) -> Tensor:
     """The scores `[tokens, vocab]` of `states` `[tokens, layers + 1, dim]`. Scoring leaves out the cut."""
-    pairs = (final_and_premature(model, token_states, layers) for token_states in states)
+    pairs = (final_and_premature(model, token_states, layers, adapters) for token_states in states)
     return torch.cat([log_softmax(logits, model.storage.backend) - premature for logits, premature in pairs])

@@ -49,7 +49,8 @@ class Decoding(Job[_Result]):
         self.deadline = None if self.params.timeout is None else self.started + self.params.timeout
 
     def new_sequence(self) -> Sequence:
-        return Sequence(self.runtime.cache, self.owner, self.prompt, self.request.layout)
+        adapter = self.runtime.adapters.find(self.params.adapter)
+        return Sequence(self.runtime.cache, self.owner, self.prompt, self.request.layout, adapter)
 
     def new_text(self) -> VisibleText:
         return VisibleText(self.runtime.tokenizer, self.prompt, self.params, self.request.stop_ids)
@@ -137,7 +138,8 @@ class Generation(Decoding[Completion]):
         work.add_tokens(self.tokens[-1:], sequence.table(), len(self.tokens) - 1, [NONE, NONE], sequence.layout)
         buffers = Buffers(work.size, model.device)
         buffers.load(work)
-        return model.attention_weights(buffers.tensors, sequence.cache.tensors.groups(), hidden)
+        adapters = self.runtime.adapters.of_one_row(sequence.adapter)
+        return model.attention_weights(buffers.tensors, sequence.cache.tensors.groups(), hidden, adapters)
 
 
 def decode(generation: Generation) -> Steps[None]:

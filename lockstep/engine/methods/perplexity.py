@@ -43,12 +43,14 @@ class Measuring(Job[Perplexity]):
 
     def __init__(
         self, runtime: Runtime, frame: Framing, text: Text, window: int | None, stride: int | None,
-        loss_mask: Sequence[Any] | None, progress: Callable[[int, int], object] | None,
+        loss_mask: Sequence[Any] | None, progress: Callable[[int, int], object] | None, adapter: str | None,
     ) -> None:  # fmt: skip
         super().__init__()
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be a function of (done, total), not {type(progress).__name__}")
         self._runtime, self._frame, self._progress = runtime, frame, progress
+        runtime.adapters.find(adapter)
+        self._scorer = Scorer(runtime, adapter=adapter)
         default, most = (length - frame.extra_tokens for length in (runtime.default_seq_len, runtime.max_seq_len))
         self._size = integer("window", default if window is None else window, 2, most)
         self._stride = integer("stride", self._size // 2 if stride is None else stride, 1, self._size)
@@ -71,7 +73,7 @@ class Measuring(Job[Perplexity]):
                 before = [*self._bos, *tokens[begin + len(self._bos) : first]]
                 context, layout = self._frame(self._runtime, tokens, before)
                 pair = Pair(tuple(context), layout, tokens[first:end])
-                [score] = yield from Scorer(self._runtime).score([pair], self.owner, self.width)
+                [score] = yield from self._scorer.score([pair], self.owner, self.width)
                 total += math.fsum(compress(score.logprobs, counted))
             if self._progress:
                 self._progress(end, len(tokens))

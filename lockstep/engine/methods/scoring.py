@@ -43,6 +43,7 @@ class Scorer:
     temperature: float = 1.0
     dola_layers: list[int] | None = None
     top_logprobs: int = 0
+    adapter: str | None = None
 
     def score(self, pairs: list[Pair], owner: Owner, width: int) -> Steps[list[Score]]:
         """Equal contexts are computed once. Their continuations are forks, of which `width` run side by side."""
@@ -52,7 +53,7 @@ class Scorer:
             if tally.left:
                 by_context.setdefault((pair.context, pair.layout), []).append(tally)
         for (tokens, layout), group in by_context.items():
-            context = Sequence(self.runtime.cache, owner, tokens, layout)
+            context = Sequence(self.runtime.cache, owner, tokens, layout, self.runtime.adapters.find(self.adapter))
             yield from self._follow({context: group[0]}) if len(group) == 1 else self._fork(context, group, width)
         return [
             Score(
@@ -101,7 +102,8 @@ class Scorer:
         runtime, temperature = self.runtime, self._sampling.temperature
         if self.dola_layers:
             assert rows.hidden is not None
-            logits = contrasted_logits(runtime.model, rows.hidden, self.dola_layers)
+            adapters = runtime.adapters.of_one_row(runtime.adapters.find(self.adapter))
+            logits = contrasted_logits(runtime.model, rows.hidden, self.dola_layers, adapters)
             rows = Rows.sampled_from(logits, self._sampling, 0, runtime.backend)
         for tally in tallies:
             done = len(tally.logprobs)

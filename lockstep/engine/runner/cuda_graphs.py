@@ -96,11 +96,13 @@ class GraphRunner:
     ) -> None:
         self._fallback, self._recorder, self._max_batch, self._device = fallback, recorder, max_batch, device
         self._ahead: _Launched | None = None
-        self._buckets = {rows: self._record(step, rows) for rows in reversed(bucket_sizes(max_batch))}
+        self._step, self._sizes = step, bucket_sizes(max_batch)
+        # Those that launch the adapters' kernels too are captured when they are first needed.
+        self._buckets = {size: self._record(size) for size in (Size(rows, rows, 0) for rows in reversed(self._sizes))}
 
-    def _record(self, step: StepFunction, rows: int) -> tuple[Buffers, Replay]:
-        buffers = Buffers(Size(rows, rows, 0), self._device)
-        buffers.load(Pass.filler(Size(rows, rows, 0)))
+    def _record(self, size: Size) -> tuple[Buffers, Replay]:
+        step, buffers = self._step, Buffers(size, self._device)
+        buffers.load(Pass.filler(size))
         return buffers, self._recorder.capture(lambda: step(*buffers.tensors)[:PLAIN_OUTPUTS])
 
     def __call__(self, work: Pass) -> Rows:
@@ -118,9 +120,11 @@ class GraphRunner:
 
     def _launch(self, work: Pass, ids: Tensor | None = None) -> _Launched:
         """Queue a replay. `ids`, still on the device, take the place of the pass's own."""
-        rows = min(rows for rows in self._buckets if rows >= work.size.tokens)
-        buffers, replay = self._buckets[rows]
-        buffers.load(work.padded(Size(rows, rows, 0)))
+        rows = min(rows for rows in self._sizes if rows >= work.size.tokens)
+        if (size := Size(rows, rows, 0, work.size.adapted)) not in self._buckets:
+            self._buckets[size] = self._record(size)
+        buffers, replay = self._buckets[size]
+        buffers.load(work.padded(size))
         if ids is not None:
             buffers.tensors.ids[: len(ids)] = ids
         # The next replay overwrites these.

@@ -15,6 +15,7 @@ from lockstep.engine.runner.passes import Buffers
 from lockstep.engine.runner.step import Step
 from lockstep.engine.runner.traced import EXAMPLE_SIZE, INDUCTOR_OPTIONS
 from lockstep.kernels.backends import resolve_backend
+from lockstep.models.adapters.bank import AdapterBank, Room
 from lockstep.models.decoder import Decoder
 from lockstep.models.inputs import FIELDS, Size
 from lockstep.models.state import CacheSize, CacheTensors, PagedState
@@ -48,11 +49,11 @@ def export(recipe: Recipe, target: Path) -> None:
     if recipe.storage.backend == "triton":
         resolve_backend("triton", recipe.device, None)
     model = Decoder(recipe.config, recipe.storage, recipe.shard)
-    step, larger = (Step(model, _example_cache(model, recipe.cache_dtype, extra)) for extra in (0, 1))
+    step, larger = (_example_step(model, recipe, extra) for extra in (0, 1))
     buffers, inputs = list(step.buffers()), Buffers(EXAMPLE_SIZE, torch.device("cpu")).tensors
     sizes = {name: Dim(name, min=0) for name in Size._fields}
     shapes = (
-        [  # What grows with the size of the cache stays open.
+        [  # What grows with the size of the cache, or with max_loras, stays open.
             {dim: Dim.DYNAMIC for dim, size in enumerate(own.shape) if size != other.shape[dim]} or None
             for own, other in zip(buffers, larger.buffers(), strict=True)
         ],
@@ -71,11 +72,13 @@ def export(recipe: Recipe, target: Path) -> None:
     aoti_compile_and_package(program, package_path=str(target), inductor_configs=options)
 
 
-def _example_cache(model: Decoder, dtype: torch.dtype, extra: int) -> CacheTensors:
+def _example_step(model: Decoder, recipe: Recipe, extra: int) -> Step:
     """Its sizes differ from each other and from those of the example inputs, so that none is taken for another."""
     kinds = [state for state in model.states if isinstance(state, PagedState)]
     pages = {kind: 19 + number + extra for number, kind in enumerate(kinds)}
-    return CacheTensors(model.states, CacheSize(pages, 12 + extra, 2 + extra, 11 + extra), dtype)
+    cache = CacheTensors(model.states, CacheSize(pages, 12 + extra, 2 + extra, 11 + extra), recipe.cache_dtype)
+    bank = AdapterBank(model, Room(9 + extra, recipe.max_lora_rank)) if recipe.max_lora_rank else None
+    return Step(model, cache, bank)
 
 
 def _declaration(op: torch._ops.OpOverload) -> str:

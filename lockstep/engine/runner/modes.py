@@ -44,14 +44,16 @@ class CompiledStep:
         """Free the weights and the cache. No pass may be running."""
         del self._run  # It holds the CUDA graphs and their memory, or the open program or package.
         release_buffers(self._step)
+        if self._step.bank:
+            self._step.bank.close()
 
     def _record(self) -> None:
         with self._timed():
             self._run, self.mode = Runner(ReplayedStep(self._step), self._device), "replay"
 
     def _open_package(self, folder: Path) -> None:
-        model = self._step.model
-        recipe = Recipe(model.config, model.storage, self._step.cache.dtype, self._device, folder, model.shard)
+        model, rank = self._step.model, self._step.bank.room.max_rank if self._step.bank else 0
+        recipe = Recipe(model.config, model.storage, self._step.cache.dtype, self._device, folder, model.shard, rank)
         if not (path := recipe.artifact().find()):
             find_compiler()
             with self._timed(), activity("Compiling the step with AOTInductor (once for this architecture)"):

@@ -27,7 +27,10 @@ from lockstep.support.progress import activity
 from lockstep.support.store import Artifact, fingerprint
 
 _ROOT = Path(lockstep.__file__).parent
-_TRACED_SOURCES = ("support/exact.py", "support/sizes.py", "kernels/**/*.py", "models/**/*.py", "engine/runner/**/*.py")
+_TRACED_SOURCES = (
+    "support/exact.py", "support/memory.py", "support/sizes.py", "kernels/**/*.py", "models/**/*.py",
+    "engine/runner/**/*.py",
+)  # fmt: skip
 _RUNNER = Path(__file__).with_suffix(".cpp")
 _RUNNER_HEADERS = (SOURCES / "registry.h", SOURCES / "tensor.h")
 _loading_runner = Lock()
@@ -39,7 +42,7 @@ def traced_sources() -> list[Path]:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that a package depends on. The sizes of the cache and of the batch are not part of it."""
+    """All that a package depends on. The sizes of the cache and of the batch are not part of it, nor is max_loras."""
 
     config: DecoderConfig
     storage: Storage
@@ -47,6 +50,7 @@ class Recipe:
     device: torch.device
     folder: Path
     shard: Shard = WHOLE
+    max_lora_rank: int = 0  # It is 0 for a step that takes no adapters.
 
     def artifact(self) -> Artifact:
         gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
@@ -58,6 +62,7 @@ class Recipe:
             self.device,
             gpu,
             self.shard,
+            self.max_lora_rank,
         )
         return Artifact(self.folder, f"step-{key}", ".pt2")
 

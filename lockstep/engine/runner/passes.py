@@ -13,6 +13,7 @@ from torch import Tensor
 from lockstep.engine.cache.layout import CAUSAL, Layout
 from lockstep.engine.runner.rows import Logits, Rows
 from lockstep.engine.runner.step import PLAIN_OUTPUTS, StepFunction
+from lockstep.kernels.ops.adapters import NO_ADAPTER
 from lockstep.kernels.ops.sample import Sampling
 from lockstep.models.inputs import FIELDS, Size, StepInputs
 from lockstep.support.sizes import round_up
@@ -32,10 +33,19 @@ class Pass:
 
     @property
     def size(self) -> Size:
-        return Size(len(self.inputs.ids), len(self.inputs.logit_rows), len(self.inputs.state_rows))
+        inputs = self.inputs
+        return Size(len(inputs.ids), len(inputs.logit_rows), len(inputs.state_rows), len(inputs.adapted))
 
-    def add_tokens(self, ids: list[int], table: int, start: int, handovers: list[int], layout: Layout = CAUSAL) -> None:
-        """Add a run of one sequence's tokens, of which the first has the index `start`."""
+    def add_tokens(
+        self,
+        ids: list[int],
+        table: int,
+        start: int,
+        handovers: list[int],
+        layout: Layout = CAUSAL,
+        slot: int = NO_ADAPTER,
+    ) -> None:
+        """Add a run of one sequence's tokens, of which the first has the index `start`. `slot` is its adapter's."""
         inputs, indices = self.inputs, range(start, start + len(ids))
         inputs.ids.extend(ids)
         inputs.positions.extend(indices if layout is CAUSAL else map(layout.position, indices))
@@ -43,11 +53,15 @@ class Pass:
         for index in indices:
             inputs.places.extend((table, index, index + 1 if layout is CAUSAL else layout.end(index)))
         inputs.handovers.extend(handovers)
+        inputs.adapters.extend([slot] * len(ids))
+        if slot != NO_ADAPTER:
+            inputs.adapted[:] = FIELDS.adapted.filler
 
     def add_rows(self, logit_rows: int, state_rows: int, sampling: Sampling, length: int) -> None:
         """Ask for outputs of the last tokens that were added. With those, their sequence has `length` tokens."""
         inputs, total = self.inputs, len(self.inputs.ids)
         inputs.logit_rows.extend(range(total - logit_rows, total))
+        inputs.logit_adapters.extend(inputs.adapters[total - logit_rows :])
         inputs.state_rows.extend(range(total - state_rows, total))
         for position in range(length - logit_rows + 1, length + 1):
             inputs.settings.extend(sampling.settings)

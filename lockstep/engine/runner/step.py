@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 
 from lockstep.kernels.ops.sample import Draw, sample
+from lockstep.models.adapters.bank import AdapterBank
 from lockstep.models.decoder import Decoder
 from lockstep.models.inputs import StepInputs
 from lockstep.models.sharding.sampling import sample_shards
@@ -18,14 +19,15 @@ PLAIN_OUTPUTS = len(Draw._fields) + 1
 class Step(nn.Module):
     """The forward pass and the fused sampler, in one graph. The logits are those that this rank holds."""
 
-    def __init__(self, model: Decoder, cache: CacheTensors) -> None:
+    def __init__(self, model: Decoder, cache: CacheTensors, bank: AdapterBank | None = None) -> None:
         super().__init__()
-        self.model, self.cache, self.backend = model, cache, model.storage.backend
+        self.model, self.cache, self.bank, self.backend = model, cache, bank, model.storage.backend
         self._first_token = model.vocabulary.start if model.shard.ranks > 1 else None
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = StepInputs(*tensors)
-        logits, hidden = self.model(inputs, self.cache.groups())
+        adapters = None if self.bank is None else self.bank.adapters(inputs.adapters, inputs.adapted)
+        logits, hidden = self.model(inputs, self.cache.groups(), None, adapters)
         if self._first_token is None:
             draw = sample(logits, inputs.settings, inputs.counters, backend=self.backend)
         else:

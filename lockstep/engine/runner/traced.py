@@ -15,7 +15,7 @@ from lockstep.kernels.old_torch import keep_fake_gpu_alive
 from lockstep.models.inputs import FIELDS, Size
 
 # A compiler would take sizes of 0 or 1, or equal ones, for constants.
-EXAMPLE_SIZE = Size(tokens=7, logit_rows=5, state_rows=3)
+EXAMPLE_SIZE = Size(tokens=7, logit_rows=5, state_rows=3, adapted=4)
 # To decide on padding, Inductor would make a second copy of each matrix on the GPU and time products with it.
 INDUCTOR_OPTIONS: dict[str, object] = {"shape_padding": False}
 

@@ -102,7 +102,8 @@ class Batcher:
                     work.next_handovers += handover
                 else:
                     work.next_handovers = None
-            work.add_tokens(sequence.tokens[start : start + count], sequence.table(), start, handovers, sequence.layout)
+            ids = sequence.tokens[start : start + count]
+            work.add_tokens(ids, sequence.table(), start, handovers, sequence.layout, sequence.adapter.slot)
             if is_last:
                 work.add_rows(feed.logit_rows, feed.state_rows, feed.sampling, start + count)
         work.rewrites = sequence.cache.rewrites

@@ -69,6 +69,9 @@ class Job(ABC, Generic[_Result]):
     @abstractmethod
     def steps(self) -> Steps[_Result]: ...
 
+    def can_start(self, free_width: int) -> bool:
+        return self.least_width <= free_width
+
     def interrupted(self, reason: str, error: Exception | None) -> _Result:
         """The result of a job that was cancelled, timed out or failed, perhaps before it began."""
         raise error or _ClosedMidwayError("the engine was closed before the request ended")
@@ -100,3 +103,14 @@ class Call(Job[_Result]):
     def steps(self) -> Steps[_Result]:
         yield from ()
         return self._function()
+
+
+class CarefulCall(Call[_Result]):
+    """It has the full `width` only if it `disturbs` running jobs, which is asked when its turn has come."""
+
+    def __init__(self, function: Callable[[], _Result], width: int, disturbs: Callable[[], bool]) -> None:
+        super().__init__(function, width)
+        self._disturbs = disturbs
+
+    def can_start(self, free_width: int) -> bool:
+        return super().can_start(free_width) or not self._disturbs()

@@ -56,7 +56,7 @@ class Scheduler:
 
     def step(self) -> None:
         """Admit what fits, and run one pass of each model that has work."""
-        while self.queued and (job := next(iter(self.queued))).least_width <= self.free_width:
+        while self.queued and (job := next(iter(self.queued))).can_start(self.free_width):
             del self.queued[job]
             job.width = min(job.most_width, self.free_width)
             self.free_width -= job.width

@@ -10,6 +10,7 @@ from torch.nn import functional
 from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
 from lockstep.kernels.formats.quantized import SCHEMES, Quantized, multiply
 from lockstep.kernels.library import call, declare
+from lockstep.kernels.ops.adapters import Adapters, adapt, operands
 from lockstep.kernels.ops.norm import Norm, normalize
 
 # They are in the order of `Activation` in csrc/kernels.h.
@@ -37,12 +38,14 @@ def linear(
     scale: float = 1.0,
     times: Tensor | None = None,
     precise: bool = False,
+    adapters: Adapters | None = None,
 ) -> Tensor:
     """`residual + scale * times * softcap(activation(norm(x) @ matrix.T + bias))`, all float32 `[rows, width]`.
 
     If `gated`, the matrix's rows alternate between gate and value, and the result is half as wide:
     `activation(gate) * value`. On the CPU back end a row's result does not depend on the other rows.
     A GPU rounds the product to a 16-bit matrix's type unless it must be `precise`, as logits must.
+    The updates of `adapters` are added to the product, before the bias.
     """
     if x.shape[-1] != matrix.columns:
         raise ValueError(f"x has {x.shape[-1]} columns, but the matrix has {matrix.columns}")
@@ -50,11 +53,11 @@ def linear(
         return call(
             torch.ops.lockstep.cpu_linear.default,
             x, *matrix.operands(), *(norm or (None, None, 0.0)),
-            bias, ACTIVATION_CODES[activation], gated, softcap, residual, scale, times,
+            bias, ACTIVATION_CODES[activation], gated, softcap, residual, scale, times, *operands(adapters),
         )  # fmt: skip
     if norm is not None:
         x = normalize(x, norm, backend="reference")
-    y = _product(x, matrix, precise)
+    y = adapt(_product(x, matrix, precise), x, adapters, matrix.backend)
     if bias is not None:
         y = y + bias
     activate = ACTIVATIONS[activation]
@@ -86,7 +89,8 @@ def _product(x: Tensor, matrix: Matrix, precise: bool) -> Tensor:
 @declare(
     "cpu_linear(Tensor x, Tensor data, Tensor? scales, Tensor? extras, int format, int outputs,"
     " Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor? bias, int activation, bool gated, float softcap,"
-    " Tensor? residual, float scale, Tensor? times) -> Tensor"
+    " Tensor? residual, float scale, Tensor? times, Tensor? slots, Tensor? table, Tensor? adapted, int site)"
+    " -> Tensor"
 )
 def _linear_shape(
     x: Tensor,
@@ -97,5 +101,5 @@ def _linear_shape(
     outputs: int,
     *options: object,
 ) -> Tensor:
-    *_, gated, _softcap, _residual, _scale, _times = options
+    _norm_weight, _norm_bias, _eps, _bias, _activation, gated, *_ = options
     return x.new_empty(x.shape[0], outputs // 2 if gated else outputs)

@@ -6,13 +6,17 @@ from torch import Tensor
 from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
 from lockstep.kernels.formats.quantized import SCHEMES, Quantized, dequantize
 from lockstep.kernels.library import Backend, call, declare
+from lockstep.kernels.ops.adapters import Adapters, adapt, operands
 
 
-def embed(matrix: Matrix, ids: Tensor, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
+def embed(
+    matrix: Matrix, ids: Tensor, scale: float = 1.0, residual: Tensor | None = None, adapters: Adapters | None = None
+) -> Tensor:
     """`residual + scale * matrix[ids]` as float32 `[tokens, columns]`, for int64 `ids` `[tokens]`."""
     if isinstance(matrix, PanelMatrix):
-        return call(torch.ops.lockstep.cpu_embed.default, ids, *matrix.operands(), matrix.columns, scale, residual)
-    rows = _rows(matrix, ids) * scale
+        op = torch.ops.lockstep.cpu_embed.default
+        return call(op, ids, *matrix.operands(), matrix.columns, scale, residual, *operands(adapters))
+    rows = adapt(_rows(matrix, ids), ids, adapters, matrix.backend) * scale
     return rows if residual is None else residual + rows
 
 
@@ -46,7 +50,7 @@ def join_columns(left: Tensor, right: Tensor, *, backend: Backend) -> Tensor:
 
 @declare(
     "cpu_embed(Tensor ids, Tensor data, Tensor? scales, Tensor? extras, int format, int rows, int columns,"
-    " float scale, Tensor? residual) -> Tensor"
+    " float scale, Tensor? residual, Tensor? slots, Tensor? table, Tensor? adapted, int site) -> Tensor"
 )
 def _embed_shape(
     ids: Tensor,

@@ -8,6 +8,7 @@ from pathlib import Path
 from lockstep.models.checkpoint.folder import FolderCheckpoint
 from lockstep.models.checkpoint.hub import Token
 from lockstep.models.checkpoint.tokenizer_sources import TokenizerSource, tokenizer_folder, tokenizer_revision
+from lockstep.models.checkpoint.weight_files import ADAPTER_CONFIG
 from lockstep.support.files import read_json
 from lockstep.text.files import TOKENIZER_FILES
 from lockstep.text.vocabularies.base import TokenizerSettings
@@ -21,8 +22,8 @@ def copy_companions(
 ) -> None:
     """With a `tokenizer`, its files take the place of all those of the checkpoint's own."""
     own = {file for pattern in _PATTERNS for file in checkpoint.folder.glob(pattern)}
-    replaced = () if tokenizer is None else TOKENIZER_FILES
-    _copy((file for file in own if file.name not in replaced and not file.name.endswith(".index.json")), target)
+    left_out = (ADAPTER_CONFIG, *(() if tokenizer is None else TOKENIZER_FILES))
+    _copy((file for file in own if file.name not in left_out and not file.name.endswith(".index.json")), target)
     if tokenizer is not None:
         revision = tokenizer_revision(tokenizer, checkpoint.name, checkpoint.commit)
         with tokenizer_folder(tokenizer, revision, token) as folder:

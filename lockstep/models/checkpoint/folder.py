@@ -1,6 +1,7 @@
 """A checkpoint in a folder, which is named by its path or by its name on the hub."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ from lockstep.kernels.formats.quantized import Quantized
 from lockstep.models.checkpoint import mxfp4
 from lockstep.models.checkpoint.fp8 import Fp8Weights
 from lockstep.models.checkpoint.gguf.checkpoint import GgufCheckpoint
-from lockstep.models.checkpoint.hub import Token, check_revision, check_token
+from lockstep.models.checkpoint.hub import Repository, Token, check_revision, check_token, local_folder
 from lockstep.models.checkpoint.live import LiveCheckpoint
 from lockstep.models.checkpoint.locating import locate
+from lockstep.models.checkpoint.peft_folder import PeftFolder
 from lockstep.models.checkpoint.source import Checkpoint
-from lockstep.models.checkpoint.weight_files import open_weight_files
+from lockstep.models.checkpoint.weight_files import ADAPTER_CONFIG, is_adapter_alone, open_weight_files
 from lockstep.support.errors import CheckpointError
 from lockstep.support.files import read_json
 from lockstep.text.tokenizer import Tokenizer, load_tokenizer
@@ -57,6 +59,17 @@ class FolderCheckpoint(Checkpoint):
 def open_checkpoint(
     model: ModelSource | Checkpoint, revision: str | None = None, token: Token = None, gguf_file: str | None = None
 ) -> Checkpoint:
+    """A whole model. An adapter is refused."""
+    if isinstance(source := open_source(model, revision, token, gguf_file), PeftFolder):
+        raise source.refusal(
+            "only Engine.load applies an adapter, and this needs a whole model: pass its base, or merge the two in PEFT"
+        )
+    return source
+
+
+def open_source(
+    model: ModelSource | Checkpoint, revision: str | None = None, token: Token = None, gguf_file: str | None = None
+) -> Checkpoint | PeftFolder:
     """Whatever a user may pass as a model. The benchmarks bring a checkpoint of their own, with random weights."""
     if isinstance(model, Checkpoint):
         return model
@@ -68,14 +81,33 @@ def open_checkpoint(
         kinds = "a hub name, a folder, a GGUF file or a transformers model"
         raise TypeError(f"a model is {kinds}, not {type(model).__name__}")
     path, commit = locate(model, revision, token, gguf_file)
-    return (FolderCheckpoint if path.is_dir() else GgufCheckpoint)(os.fspath(model), path, commit)
+    name, folder = os.fspath(model), path if path.is_dir() else path.parent
+    if path.is_dir() and is_adapter_alone(lambda file: os.path.exists(folder / file)):
+        return PeftFolder(name, folder, commit)
+    if os.path.exists(folder / ADAPTER_CONFIG):
+        warnings.warn(
+            f"{name} has a LoRA adapter beside its weights, which may have it merged in already. So it is not applied "
+            "unless you also pass it as lora, or to load_adapter",
+            stacklevel=2,
+        )
+    return (FolderCheckpoint if path.is_dir() else GgufCheckpoint)(name, path, commit)
+
+
+def open_adapter(source: str | os.PathLike[str], revision: str | None = None, token: Token = None) -> PeftFolder:
+    """Open a local PEFT folder, or else the adapter of that name on the hub."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"an adapter is a hub name or a folder, not {type(source).__name__}")
+    name, revision = os.fspath(source), check_revision("revision", revision)
+    if folder := local_folder(source, ADAPTER_CONFIG):
+        return PeftFolder(name, folder)
+    snapshot = Repository(name, revision, token).fetch_adapter()
+    return PeftFolder(name, snapshot, snapshot.name)
 
 
 def open_folder(model: str | os.PathLike[str], revision: str | None = None, token: Token = None) -> FolderCheckpoint:
     """Open a local folder, or else the hub model of that name."""
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"a model is a hub name or a folder, not {type(model).__name__}")
-    path, commit = locate(model, revision, token, gguf_file=None)
-    if not path.is_dir():
+    if not isinstance(checkpoint := open_checkpoint(model, revision, token), FolderCheckpoint):
         raise CheckpointError(f"{os.fspath(model)} is a GGUF model, which only loads: pass the original checkpoint")
-    return FolderCheckpoint(os.fspath(model), path, commit)
+    return checkpoint

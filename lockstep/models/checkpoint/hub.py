@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lockstep.models.checkpoint.gguf.files import choose_model, models_among, split_names
-from lockstep.models.checkpoint.weight_files import choose_weight_file, shard_names
+from lockstep.models.checkpoint.weight_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WEIGHT_FILES,
+    choose_weight_file,
+    is_adapter_alone,
+    shard_names,
+)
 from lockstep.models.families import read_architecture
 from lockstep.support.errors import CheckpointError, first_line
 from lockstep.support.files import read_json
@@ -68,16 +75,24 @@ class Repository:
     token: Token = field(default=None, repr=False)
 
     def fetch_model(self) -> Path:
-        """The snapshot with the config, the weights and the tokenizer, or else with the only GGUF model.
+        """The snapshot with the config, the weights and the tokenizer, or else with the only GGUF model or an adapter.
 
         The folder is named after its commit.
         """
         with self._explaining():
             folder = self._cached_snapshot(["config.json"])
             if folder is None or not _has_weights(folder):
-                return self._download_model()
+                adapter = self._cached_adapter()
+                # Only the cache's markers show that there are no base weights beside it, which would be the model.
+                is_alone = all(not isinstance(self._look_up(file), str | None) for file in WEIGHT_FILES)
+                return adapter if adapter and is_alone else self._download_model()
         self._complete(folder, [_GENERATION_CONFIG])
         return folder
+
+    def fetch_adapter(self) -> Path:
+        """A snapshot with a PEFT adapter's config and weights."""
+        with self._explaining():
+            return self._cached_adapter() or self._download_adapter(self._list())
 
     def fetch_gguf(self, file: str) -> Path:
         """A snapshot with this file, and with the others of its model if that is split."""
@@ -107,14 +122,32 @@ class Repository:
         weight_file = choose_weight_file(listing.files.__contains__)
         if weight_file is None and models_among(listing.files):
             return self._download_gguf(listing, None)
+        if is_adapter_alone(listing.files.__contains__):
+            folder = self._download_adapter(listing)
+            self._download_small_files(folder, listing, list(WEIGHT_FILES))
+            return folder
         if weight_file is None or "config.json" not in listing.files:
             raise CheckpointError(f"{self.name} lacks a config.json, or weights as safetensors or pytorch_model.bin")
         folder = self._download("config.json").parent
         # The weights come last, so that a model that would be refused is refused before gigabytes are spent on it.
         read_architecture(read_json(folder / "config.json"), max_seq_len=1)
         index = [weight_file] if weight_file.endswith(".json") else []
-        self._download_small_files(folder, listing, [_GENERATION_CONFIG, *index])
+        self._download_small_files(folder, listing, [_GENERATION_CONFIG, *index, *listing.files & {ADAPTER_CONFIG}])
         self._add_to_snapshot(folder, listing.files.intersection(shard_names(folder, weight_file)))
+        return folder
+
+    def _cached_adapter(self) -> Path | None:
+        folder = self._cached_snapshot([ADAPTER_CONFIG])
+        return folder if folder and any((folder / file).exists() for file in ADAPTER_WEIGHTS) else None
+
+    def _download_adapter(self, listing: _Listing) -> Path:
+        weights = [file for file in ADAPTER_WEIGHTS if file in listing.files]
+        if not weights or ADAPTER_CONFIG not in listing.files:
+            raise CheckpointError(
+                f"{self.name} is not a PEFT adapter: it lacks {ADAPTER_CONFIG} or {ADAPTER_WEIGHTS[0]}"
+            )
+        folder = self._download(ADAPTER_CONFIG).parent
+        self._add_to_snapshot(folder, weights[:1])
         return folder
 
     def _download_gguf(self, listing: _Listing, wanted: str | None) -> Path:

@@ -23,6 +23,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 
 _LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {
@@ -46,6 +47,10 @@ _DTYPES = {
 
 def choose_weight_file(exists: Callable[[str], bool]) -> str | None:
     return next(filter(exists, WEIGHT_FILES), None)
+
+
+def is_adapter_alone(exists: Callable[[str], bool]) -> bool:
+    return not choose_weight_file(exists) and exists(ADAPTER_CONFIG)
 
 
 def shard_names(folder: Path, weight_file: str) -> list[str]:
@@ -150,6 +155,11 @@ def open_weight_files(folder: Path) -> list[WeightFile]:
         check_present(path)
     reader = SafetensorsFile if "safetensors" in weight_file else PickleFile
     return [reader(path) for path in paths]
+
+
+def open_weight_file(path: Path) -> WeightFile:
+    check_present(path)
+    return SafetensorsFile(path) if path.suffix == ".safetensors" else PickleFile(path)
 
 
 def check_present(path: Path) -> None:

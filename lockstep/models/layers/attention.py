@@ -57,22 +57,24 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, norm: Normalization | None, residual: Tensor | None, context: Context) -> Tensor:
         keys, values, tables = context.cache[self.group]
         attended = attention(
-            self._project(x, norm), keys, values, tables, self.layer, context.inputs.places, self._heads(context),
-            self._rotation(context), context.mask, backend=self.backend,
+            self._project(x, norm, context), keys, values, tables, self.layer, context.inputs.places,
+            self._heads(context), self._rotation(context), context.mask, backend=self.backend,
         )  # fmt: skip
-        return self.output(self.gate(x, norm, times=attended) if self.gate else attended, residual=residual)
+        if self.gate:
+            attended = self.gate(x, norm, times=attended, adapters=context.adapters)
+        return self.output(attended, residual=residual, adapters=context.adapters)
 
     def weights(self, x: Tensor, norm: Normalization | None, context: Context) -> Tensor:
         """One cached token's attention weights, `[heads, keys]`. The kernels never store them, so this recomputes."""
         (keys, _, tables), places, heads = context.cache[self.group], context.inputs.places, self._heads(context)
-        query, _, _ = split_heads(self._project(x, norm), heads, self._rotation(context), keys.dtype)
+        query, _, _ = split_heads(self._project(x, norm, context), heads, self._rotation(context), keys.dtype)
         pages, length = tables[places[0, TABLE]], int(places[0, END])
         held = read_pages(keys[self.layer], pages, length, heads.size, transposed=self.backend == "cpu")
         return probabilities(query, held, places, heads, None)[0]
 
-    def _project(self, x: Tensor, norm: Normalization | None) -> Tensor:
+    def _project(self, x: Tensor, norm: Normalization | None, context: Context) -> Tensor:
         """The queries, keys and values, after those of their norms that the attention op does not take in."""
-        qkv, size = self.qkv(x, norm), self.config.head_dim
+        qkv, size = self.qkv(x, norm, adapters=context.adapters), self.config.head_dim
         for own, start in (self.query_norm, 0), (self.key_norm, self.queries * size):
             if own and self.config.qk_norm == "token":
                 is_split = self.queries < self.config.heads

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from lockstep.kernels.formats.matrix import Matrix
 from lockstep.kernels.library import Backend
+from lockstep.kernels.ops.adapters import Adapters
 from lockstep.kernels.ops.attention import rotation
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed, join_columns
@@ -37,7 +38,17 @@ class Normalization(nn.Module):
         return normalize(x, self.terms(), residual, factor, start=start, groups=groups, backend=self.backend)
 
 
-class Linear(nn.Module):
+class Site(nn.Module):
+    """A matrix that adapters can add to."""
+
+    matrix: Matrix
+    number = 0  # The decoder numbers them.
+
+    def own(self, adapters: Adapters | None) -> Adapters | None:
+        return None if adapters is None else adapters._replace(site=self.number)
+
+
+class Linear(Site):
     bias: Tensor | None
 
     def __init__(
@@ -50,8 +61,9 @@ class Linear(nn.Module):
         self.register_buffer("bias", floats(matrix.rows) if bias else None)
 
     def forward(
-        self, x: Tensor, norm: Normalization | None = None, residual: Tensor | None = None, times: Tensor | None = None
-    ) -> Tensor:
+        self, x: Tensor, norm: Normalization | None = None, residual: Tensor | None = None, times: Tensor | None = None,
+        *, adapters: Adapters | None = None,
+    ) -> Tensor:  # fmt: skip
         return linear(
             x,
             self.matrix,
@@ -64,6 +76,7 @@ class Linear(nn.Module):
             scale=self.scale,
             times=times,
             precise=self.precise,
+            adapters=self.own(adapters),
         )
 
 
@@ -75,10 +88,12 @@ class SummedLinear(Linear):
         self.is_first = is_first
 
     def forward(
-        self, x: Tensor, norm: Normalization | None = None, residual: Tensor | None = None, times: Tensor | None = None
-    ) -> Tensor:
-        own = super().forward(x, norm, residual) if self.is_first else linear(x, self.matrix, scale=self.scale)
-        return sum_over_ranks(own)
+        self, x: Tensor, norm: Normalization | None = None, residual: Tensor | None = None, times: Tensor | None = None,
+        *, adapters: Adapters | None = None,
+    ) -> Tensor:  # fmt: skip
+        if self.is_first:
+            return sum_over_ranks(super().forward(x, norm, residual, adapters=adapters))
+        return sum_over_ranks(linear(x, self.matrix, scale=self.scale, adapters=self.own(adapters)))
 
 
 class JoinedLinear(nn.Module):
@@ -88,15 +103,16 @@ class JoinedLinear(nn.Module):
         super().__init__()
         self.pieces, self.gated, self.backend = nn.ModuleList(pieces), gated, backend
 
-    def forward(self, x: Tensor, norm: Normalization | None = None) -> Tensor:
+    def forward(self, x: Tensor, norm: Normalization | None = None, *, adapters: Adapters | None = None) -> Tensor:
         first, *others = self.pieces
-        y = first(x, norm)
+        y = first(x, norm, adapters=adapters)
         for piece in others:
-            y = piece(x, norm, times=y) if self.gated else join_columns(y, piece(x, norm), backend=self.backend)
+            own = piece(x, norm, times=y if self.gated else None, adapters=adapters)
+            y = own if self.gated else join_columns(y, own, backend=self.backend)
         return y
 
 
-class Embedding(nn.Module):
+class Embedding(Site):
     def __init__(self, matrix: Matrix, scale: float = 1.0) -> None:
         super().__init__()
         self.matrix, self.scale = matrix, scale
@@ -107,10 +123,11 @@ class Embedding(nn.Module):
         """A float32 copy of the table."""
         return embed(self.matrix, torch.arange(self.matrix.rows, device=self.matrix.data.device))
 
-    def forward(self, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, ids: Tensor, residual: Tensor | None = None, *, adapters: Adapters | None = None) -> Tensor:
         if ids.ndim != 1:
             return self(ids.flatten(), residual).view(*ids.shape, self.embedding_dim)
-        return embed(self.matrix, ids if ids.dtype == torch.int64 else ids.long(), self.scale, residual)
+        ids = ids if ids.dtype == torch.int64 else ids.long()
+        return embed(self.matrix, ids, self.scale, residual, self.own(adapters))
 
 
 class SummedEmbedding(Embedding):
@@ -120,9 +137,9 @@ class SummedEmbedding(Embedding):
         super().__init__(matrix, scale)
         self.first_token = first_token
 
-    def forward(self, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, ids: Tensor, residual: Tensor | None = None, *, adapters: Adapters | None = None) -> Tensor:
         first, rows = self.first_token, self.matrix.rows
-        own = super().forward(own_rows(ids, first, rows))
+        own = super().forward(own_rows(ids, first, rows), adapters=adapters)
         return sum_embeddings(own, ids, first, rows, residual)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from lockstep.kernels.formats.matrix import Matrix, new_matrix, rows_in_stack
 from lockstep.kernels.formats.quantized import OWN_SCHEMES, SCHEMES
 from lockstep.kernels.library import Backend
+from lockstep.kernels.ops.adapters import Adapters
 from lockstep.models.config import DecoderConfig, Rope
 from lockstep.models.inputs import StepInputs
 from lockstep.models.layers.basic import (
@@ -72,6 +73,7 @@ class Context(NamedTuple):
     cache: Sequence[Group]
     rotations: Sequence[Tensor]  # There is one for each rope that was declared.
     mask: Tensor | None
+    adapters: Adapters | None
     layer_inputs: Tensor | None = None  # All the blocks' per-layer embeddings, side by side.
 
 

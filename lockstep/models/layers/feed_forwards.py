@@ -25,7 +25,7 @@ class Mlp(nn.Module):
             self.down = build.project({"down": Axis.whole(build.config.dim)}, hidden)
 
     def forward(self, x: Tensor, norm: Normalization | None, residual: Tensor | None, context: Context) -> Tensor:
-        return self.down(self.up(x, norm), residual=residual)
+        return self.down(self.up(x, norm, adapters=context.adapters), residual=residual, adapters=context.adapters)
 
 
 class Mixture(nn.Module):
@@ -53,7 +53,7 @@ class Mixture(nn.Module):
         config, is_first = self.config, self.shard.rank == 0
         y = experts(
             x,
-            self.router(x, self.router_norm or norm),
+            self.router(x, self.router_norm or norm, adapters=context.adapters),
             self.routing(),
             self.up.matrix,
             self.down.matrix,

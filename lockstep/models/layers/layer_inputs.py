@@ -20,8 +20,9 @@ class LayerEmbeddings(nn.Module):
         self.projection = build.project_in({"layer_projection": width}, scale=power(build.config.dim, -0.5))
         self.norm = build.norm("layer_projection_norm", config.dim)
 
-    def forward(self, ids: Tensor, embedded: Tensor) -> Tensor:
-        return self.norm(self.projection(embedded), self.table(ids), groups=self.layers)
+    def forward(self, ids: Tensor, embedded: Tensor, context: Context) -> Tensor:
+        projected = self.projection(embedded, adapters=context.adapters)
+        return self.norm(projected, self.table(ids, adapters=context.adapters), groups=self.layers)
 
 
 class LayerInput(nn.Module):
@@ -39,4 +40,5 @@ class LayerInput(nn.Module):
     def forward(self, x: Tensor, factor: Tensor | None, context: Context) -> Tensor:
         assert context.layer_inputs is not None
         own = select_columns(context.layer_inputs, self.start, self.count, backend=self.backend)
-        return self.post_norm(self.output(self.gate(x, times=own)), x, factor)
+        gated = self.gate(x, times=own, adapters=context.adapters)
+        return self.post_norm(self.output(gated, adapters=context.adapters), x, factor)

@@ -35,8 +35,9 @@ class ShortConvolution(nn.Module):
 
     def forward(self, x: Tensor, norm: Normalization | None, residual: Tensor | None, context: Context) -> Tensor:
         (state,), handovers = context.cache[self.group], context.inputs.handovers
-        y = convolution(self.input(x, norm), self.weight, self.bias, state, self.layer, handovers, backend=self.backend)
-        return self.output(y, residual=residual)
+        projected = self.input(x, norm, adapters=context.adapters)
+        y = convolution(projected, self.weight, self.bias, state, self.layer, handovers, backend=self.backend)
+        return self.output(y, residual=residual, adapters=context.adapters)
 
 
 class DeltaNet(nn.Module):
@@ -68,8 +69,9 @@ class DeltaNet(nn.Module):
 
     def forward(self, x: Tensor, norm: Normalization | None, residual: Tensor | None, context: Context) -> Tensor:
         (state,), handovers = context.cache[self.group], context.inputs.handovers
-        y = delta_rule(self.input(x, norm), self._heads(), state, self.layer, handovers, backend=self.backend)
-        return self.output(y, residual=residual)
+        projected = self.input(x, norm, adapters=context.adapters)
+        y = delta_rule(projected, self._heads(), state, self.layer, handovers, backend=self.backend)
+        return self.output(y, residual=residual, adapters=context.adapters)
 
     def _heads(self) -> DeltaHeads:
         weights = self.weight, self.log_rates, self.step_bias, self.norm.weight

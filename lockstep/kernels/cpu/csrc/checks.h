@@ -124,6 +124,39 @@ inline Matrix checked_matrix(const Tensor& data, OptionalTensor scales, Optional
   return matrix;
 }
 
+inline void check_term(const Term& term, int64_t bytes, int64_t outputs, int64_t columns) {
+  require(term.inputs == columns, "an adapter takes ", term.inputs, " inputs, not ", columns);
+  check_index(term.rank, 1 << 16, "an adapter's rank");
+  check_index(term.format, int(Format::kHalf) + 1, "an adapter's format");
+  require(term.step == 1 || term.step == 2, "an adapter's step must be 1 or 2, not ", term.step);
+  check_index(term.first_panel, divide_up(outputs, kPanel), "an adapter's first panel");
+  check_index(term.panels, divide_up(outputs, kPanel) - term.first_panel + 1, "an adapter's number of panels");
+  require(term.offset >= 0 && term.offset % 4 == 0 && term.offset <= bytes - term.bytes_before(term.panels),
+          "an adapter's weights at offset ", term.offset, " are not aligned, or not inside the ", bytes, " bytes");
+}
+
+// Only the terms that some row uses are checked, so a pass without adapters reads none.
+inline Adapters checked_adapters(OptionalTensor slots, OptionalTensor table, OptionalTensor weights, int64_t site,
+                                 int64_t rows, int64_t outputs, int64_t columns) {
+  require(!slots == !table && !slots == !weights, "adapters need their slots, their table and their weights");
+  if (!slots) return {};
+  const auto* of_rows = static_cast<int64_t*>(in_place(*slots, "slots", Type::kInt64, {rows}));
+  const auto* terms = static_cast<Term*>(in_place(*table, "table", Type::kInt64, {kAny, kAny, kAny, sizeof(Term) / 8}));
+  const auto* bytes = static_cast<char*>(in_place(*weights, "adapters' weights", Type::kByte, {kAny}));
+  require(reinterpret_cast<uintptr_t>(bytes) % 4 == 0, "adapters' weights must be aligned to 4 bytes");
+  check_index(site, table->size(1), "site");
+  Adapters adapters{nullptr, terms + site * table->size(2), table->size(2), table->size(1) * table->size(2), bytes};
+  adapters.has_next = site + 1 < table->size(1);
+  for (int64_t row = 0; row < rows; ++row) {
+    if (of_rows[row] == -1 || (row && of_rows[row] == of_rows[row - 1])) continue;
+    check_index(of_rows[row], table->size(0), "slot");
+    for (const Term& term : adapters.terms_of(of_rows[row]))
+      if (term.rank) check_term(term, weights->size(0), outputs, columns);
+    adapters.slots = of_rows;
+  }
+  return adapters;
+}
+
 // Each of a stack's `count` matrices has to hold `rows` rows, and to start a panel.
 inline void check_stack(const Matrix& stack, int64_t count, int64_t rows) {
   const int64_t panel = stack.scales ? kPanel : kStrip;

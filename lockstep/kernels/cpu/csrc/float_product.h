@@ -2,6 +2,7 @@
 #pragma once
 
 #include "chunks.h"
+#include "errands.h"
 #include "readers.h"
 
 namespace lockstep {
@@ -19,6 +20,7 @@ struct FloatProduct {
 
   const Matrix& matrix;
   const Rows x;
+  Errands* errands;  // It may be null.
 
   static int64_t inputs_in(int64_t columns) { return columns; }
 
@@ -100,10 +102,12 @@ struct FloatProduct {
     const int64_t share = divide_up(kChunkOctets, divide_up(x.rows, kTileRows) * kTiles);
     for (int64_t start = 0; start < x.width; start += kChunk) {
       const int depth = x.length_from(start), octets = divide_up(depth, kOctet);
-      for (int octet = 0; octet < octets; ++octet)
+      for (int octet = 0; octet < octets; ++octet) {
+        if (errands) errands->run();
         reader.widen_octet(start / kOctet + octet, [&](int column, int vector, Floats weights) LOCKSTEP_ALWAYS {
           store(wide[vector / kTileVectors][octet * kOctet + column] + vector % kTileVectors * kLanes, weights);
         });
+      }
       int fetched = 0;
       for (int64_t row = 0; row < x.rows; row += kTileRows)
         for (int tile = 0; tile < kTiles; ++tile) {

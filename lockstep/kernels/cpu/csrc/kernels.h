@@ -55,6 +55,28 @@ struct Clamp {
   float limit, slope;
 };
 
+// One low-rank update of some of a product's outputs. Its scales, its A and its B follow each other from `offset` on.
+struct Term {
+  int64_t offset, format, inputs, rank, step, first_panel, panels;
+
+  int64_t hidden() const { return divide_up(rank * step, kPanel) * kPanel; }
+  int64_t number_bytes() const { return Format(format) == Format::kFloat ? 4 : 2; }
+  int64_t bytes_before(int64_t panel_of_b) const {
+    return hidden() * sizeof(float) + (hidden() * inputs + panel_of_b * rank * kPanel) * number_bytes();
+  }
+};
+
+// Each row's adapter, and each adapter's terms for one product.
+struct Adapters {
+  const int64_t* slots;  // A row without an adapter has -1. It is null if no row has one.
+  const Term* terms;
+  int64_t count, stride;  // A slot has so many terms, and the next slot's lie `stride` terms further on.
+  const char* weights;
+  bool has_next = false;  // True if each slot's terms are followed by those of the next product.
+
+  std::span<const Term> terms_of(int64_t slot) const { return {terms + slot * stride, size_t(count)}; }
+};
+
 struct Linear {
   const float* x;
   int64_t rows;
@@ -69,6 +91,12 @@ struct Linear {
   float scale = 1;
   const float* times = nullptr;
   Clamp clamp = {};
+  Adapters adapters = {};
+};
+
+// Some outputs of some rows of a product. In `linear` it is one item of work.
+struct Piece {
+  int64_t first_output, outputs, first_row, rows;
 };
 
 // Some consecutive rows of a product, and the row of a stack of matrices at which theirs begins.
@@ -234,6 +262,9 @@ void sample(const Sample& op);
 void resample(const Resample& op);
 void normalize(const Normalization& op);
 void embed(const Matrix& matrix, int64_t row, float scale, const float* residual, float* out);
+// Adds the adapters' part to what `embed` has written for `ids`.
+void adapt_embeddings(const Adapters& adapters, const Matrix& matrix, std::span<const int64_t> ids, float scale,
+                      float* out);
 // These two write to the matrix and its codebooks.
 void pack(const Matrix& matrix);
 void unpack(const Matrix& matrix);

@@ -3,6 +3,7 @@
 
 #include <iterator>
 
+#include "adapters.h"
 #include "float_product.h"
 #include "quantized_product.h"
 #include "scratch.h"
@@ -17,11 +18,6 @@ LOCKSTEP_INLINE Floats clamped_gate(Floats gate, Floats value, Clamp clamp) {
   gate = min(splat(clamp.limit), gate);
   return gate * sigmoid(gate * clamp.slope) * (min(splat(clamp.limit), max(splat(-clamp.limit), value)) + 1);
 }
-
-// One item of work.
-struct Piece {
-  int64_t first_output, outputs, first_row, rows;
-};
 
 // Applies everything that follows the product to a piece's sums. `op` is a copy, so that stores cannot alias it.
 void finish(const Linear op, const Piece piece, float* piece_sums) {
@@ -116,18 +112,27 @@ typename Product::Rows prepare(const Linear& op) {
 thread_local Scratch<float> piece_sums;
 
 template <class Product>
-[[gnu::noinline]] void multiply_piece(const Linear& op, const typename Product::Rows& x, const Piece& piece) {
+[[gnu::noinline]] void multiply_piece(const Linear& op, const typename Product::Rows& x, const Piece& piece,
+                                      const Updates* updates = nullptr) {
   float* sums = piece_sums.reserve(piece.rows * kSumsStride);
-  Product{op.matrix, x.part(piece.first_row, piece.rows)}.multiply(piece.first_output, piece.outputs, sums);
+  Errands errands;
+  if (updates) updates->list_reads(piece, errands);
+  const Product product{op.matrix, x.part(piece.first_row, piece.rows), updates ? &errands : nullptr};
+  product.multiply(piece.first_output, piece.outputs, sums);
+  if (updates) updates->add(piece, sums, kSumsStride);
   finish(op, piece, sums);
 }
 
 template <class Product>
 void multiply(const Linear& op) {
+  const Updates updates(op.adapters, op.rows, op.matrix);
+  if (updates) updates.shrink(op.x, op.norm);
   const auto x = prepare<Product>(op);
   expect_next_matrix({op.matrix.data, Product::plane_bytes(op.matrix), kPlanes - is_packed(op.matrix, 0)});
   const Cut<Product> pieces(op.matrix, op.rows);
-  parallel_for(pieces.size(), [&](int64_t item) { multiply_piece<Product>(op, x, pieces[item]); });
+  parallel_for(pieces.size(), [&](int64_t item) {
+    multiply_piece<Product>(op, x, pieces[item], updates ? &updates : nullptr);
+  });
 }
 
 template <class Product>

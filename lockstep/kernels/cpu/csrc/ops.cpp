@@ -9,7 +9,8 @@ namespace {
 void linear_op(Results& results, const Tensor& x, const Tensor& data, OptionalTensor scales, OptionalTensor extras,
                int64_t format, int64_t outputs, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
                OptionalTensor bias, int64_t activation, bool gated, double softcap, OptionalTensor residual,
-               double scale, OptionalTensor times) {
+               double scale, OptionalTensor times, OptionalTensor slots, OptionalTensor table, OptionalTensor adapted,
+               int64_t site) {
   const Input<float> input(x, "x", {kAny, kAny});
   const int64_t rows = x.size(0), columns = x.size(1), width = gated ? outputs / 2 : outputs;
   const Matrix matrix = checked_matrix(data, scales, extras, format, outputs, columns);
@@ -19,7 +20,8 @@ void linear_op(Results& results, const Tensor& x, const Tensor& data, OptionalTe
   const Input<float> offsets(bias, "bias", {outputs}), skip(residual, "residual", {rows, width});
   const Input<float> factors(times, "times", {rows, width});
   linear({input, rows, matrix, {gain, shift, float(eps)}, offsets, checked_activation(activation), gated,
-          float(softcap), skip, results.add({rows, width}), float(scale), factors});
+          float(softcap), skip, results.add({rows, width}), float(scale), factors, {},
+          checked_adapters(slots, table, adapted, site, rows, outputs, columns)});
 }
 
 void experts_op(Results& results, const Tensor& x, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
@@ -109,15 +111,18 @@ void norm_op(Results& results, const Tensor& x, const Tensor& weight, OptionalTe
 }
 
 void embed_op(Results& results, const Tensor& ids, const Tensor& data, OptionalTensor scales, OptionalTensor extras,
-              int64_t format, int64_t rows, int64_t columns, double scale, OptionalTensor residual) {
+              int64_t format, int64_t rows, int64_t columns, double scale, OptionalTensor residual,
+              OptionalTensor slots, OptionalTensor table, OptionalTensor adapted, int64_t site) {
   const Input<int64_t> indices(ids, "ids", {kAny});
   const Matrix matrix = checked_matrix(data, scales, extras, format, rows, columns);
   const Input<float> skip(residual, "residual", {ids.size(0), columns});
+  const Adapters adapters = checked_adapters(slots, table, adapted, site, ids.size(0), columns, rows);
   float* out = results.add({ids.size(0), columns});
   for (int64_t i = 0; i < ids.size(0); ++i) {
     check_index(indices[i], rows, "the token id or position");
     embed(matrix, indices[i], scale, residual ? skip + i * columns : nullptr, out + i * columns);
   }
+  adapt_embeddings(adapters, matrix, {indices + 0, size_t(ids.size(0))}, scale, out);
 }
 
 void select_op(Results& results, const Tensor& x, const Tensor& rows) {

@@ -8,6 +8,7 @@
 
 #include "chunks.h"
 #include "decoders.h"
+#include "errands.h"
 #include "rotation.h"
 
 namespace lockstep {
@@ -103,6 +104,7 @@ struct QuantizedProduct {
 
   const Matrix& matrix;
   const Rows x;
+  Errands* errands;  // It may be null.
 
   static int64_t inputs_in(int64_t columns) { return kScheme.groups(columns); }
 
@@ -148,11 +150,13 @@ struct QuantizedProduct {
     for (int i = 0; i < kPanels; ++i) panels[i] = decoder(first_panel + i);
     Floats sums[Count][kPanels * kPanelVectors] = {};
     const Input* input = inputs.data;  // Stepping this is quicker than `at`, whose sum would end up in every address.
-    for (int64_t group = 0; group < inputs.width; input += ++group % kChunk ? 1 : inputs.stride + 1 - kChunk)
+    for (int64_t group = 0; group < inputs.width; input += ++group % kChunk ? 1 : inputs.stride + 1 - kChunk) {
+      if (Count == kTileRows && errands) errands->run();
       add_group(sums, input, panels, group, [&](int64_t, int word) LOCKSTEP_ALWAYS {
         LOCKSTEP_UNROLL
         for (const PanelDecoder<F>& panel : panels) panel.prefetch_word(group, word, ahead);
       });
+    }
     store_tile(sums, out, kSumsStride);
   }
 

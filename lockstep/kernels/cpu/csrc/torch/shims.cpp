@@ -36,9 +36,10 @@ int32_t call(const char* name, std::initializer_list<Handle*> outputs, Arguments
 
 LOCKSTEP_SHIM(cpu_linear)(Handle x, Handle data, Handle* scales, Handle* codebooks, int64_t format, int64_t outputs,
                           Handle* norm_weight, Handle* norm_bias, double eps, Handle* bias, int64_t activation,
-                          int32_t gated, double softcap, Handle* residual, double scale, Handle* times, Handle* out) {
+                          int32_t gated, double softcap, Handle* residual, double scale, Handle* times, Handle* slots,
+                          Handle* table, Handle* adapted, int64_t site, Handle* out) {
   return call("cpu_linear", {out}, x, data, scales, codebooks, format, outputs, norm_weight, norm_bias, eps, bias,
-              activation, gated, softcap, residual, scale, times);
+              activation, gated, softcap, residual, scale, times, slots, table, adapted, site);
 }
 
 LOCKSTEP_SHIM(cpu_experts)(Handle x, Handle* norm_weight, Handle* norm_bias, double eps, Handle logits, int64_t count,
@@ -60,8 +61,10 @@ LOCKSTEP_SHIM(cpu_norm)(Handle x, Handle weight, Handle* bias, double eps, Handl
 }
 
 LOCKSTEP_SHIM(cpu_embed)(Handle ids, Handle data, Handle* scales, Handle* codebooks, int64_t format, int64_t rows,
-                         int64_t columns, double scale, Handle* residual, Handle* out) {
-  return call("cpu_embed", {out}, ids, data, scales, codebooks, format, rows, columns, scale, residual);
+                         int64_t columns, double scale, Handle* residual, Handle* slots, Handle* table, Handle* adapted,
+                         int64_t site, Handle* out) {
+  return call("cpu_embed", {out}, ids, data, scales, codebooks, format, rows, columns, scale, residual, slots, table,
+              adapted, site);
 }
 
 LOCKSTEP_SHIM(cpu_select)(Handle x, Handle rows, Handle* out) { return call("cpu_select", {out}, x, rows); }
