@@ -19,20 +19,21 @@ _REFUSED = -1  # A rank that has no update to apply says this in place of a dige
 
 def update_weights(started: Started, weights: Weights) -> None:
     runtime, worker = started.runtime, started.worker
+    update = Update(started.architecture, runtime.model.parts)
     try:
-        update = _stage(started, weights)
+        _stage(started, update, weights)
         _warn_of_rounding(runtime, update)  # This comes first, since a filter can make a warning an error.
     except BaseException:
+        update.release()
         if runtime.model.shard.ranks > 1:  # The others may have found no fault, and then wait for this rank.
             worker.submit([Call(partial(_all_ranks_have, _REFUSED), runtime.max_batch)])
         raise
     worker.run([Call(partial(_apply, runtime, worker, update), runtime.max_batch)])
 
 
-def _stage(started: Started, weights: Weights) -> Update:
+def _stage(started: Started, update: Update, weights: Weights) -> None:
     """Copy each tensor before the next is asked for, since a generator may free or reuse its memory."""
     runtime, refusal = started.runtime, None
-    update = Update(started.architecture, runtime.model.parts)
     # On a thread of its own, quantising can use the engine's cores and leave the caller's settings alone.
     with ThreadPoolExecutor(1, initializer=partial(set_compute_threads, started.threads, runtime.backend)) as pool:
         for name, value in named_tensors(weights):  # It goes on after a refusal, as other ranks may still be gathering.
@@ -40,7 +41,6 @@ def _stage(started: Started, weights: Weights) -> Update:
     if refusal:
         raise refusal
     update.check_complete()
-    return update
 
 
 def _warn_of_rounding(runtime: Runtime, update: Update) -> None:
@@ -75,3 +75,4 @@ def _apply(runtime: Runtime, worker: Worker, update: Update) -> None:
             worker.scheduler.interrupt(job, "error", failure)
         raise failure from cause
     runtime.weights_version += 1
+    update.release()

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from lockstep import Engine
 from tests.checkpoints import require_transformers_5
-from tests.engine.support import PROMPT, QUIET, assert_greedy, assert_near, greedy, logprobs_of
+from tests.engine.support import PROMPT, QUIET, assert_greedy, assert_near, greedy, logprobs_of, seeded
 from tests.engine.test_parallel import ROOT, results_of_two
 
 
@@ -108,6 +108,15 @@ def test_two_ranks_gather_and_refuse_together(tiny, tmp_path):
             assert rank[name]["weights_version"] == version
             with torch.no_grad():
                 assert_near(rank[name]["logprobs"], logprobs_of(model, PROMPT, rank[name]["token_ids"]))
+
+
+def test_repeated_prompts_need_a_seed_each(engine):
+    def distinct(*arguments, **options):
+        return len({tuple(out.token_ids) for out in engine.generate_batch(*arguments, **options)})
+
+    assert distinct([PROMPT] * 3, seeded(seed=1)) == 1
+    assert distinct([PROMPT] * 3, [seeded(seed=seed) for seed in range(3)]) == 3
+    assert distinct([PROMPT], seeded(seed=1), n=3) == 3
 
 
 @pytest.mark.filterwarnings("ignore:.pin_memory")

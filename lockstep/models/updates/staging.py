@@ -15,6 +15,7 @@ from lockstep.models.inventory import is_spare
 from lockstep.models.layers.builder import Part
 from lockstep.models.transfers import Transfer, matrices_of
 from lockstep.models.updates.trainers import unwrapped
+from lockstep.support.memory import release_freed_memory
 
 
 class Update:
@@ -62,6 +63,11 @@ class Update:
             transfer.run()
         for matrix in matrices_of(transfers):
             matrix.pack()
+
+    def release(self) -> None:
+        """Give the copies' memory back to the system. The allocator would keep it, and a trainer needs it."""
+        self._staged.clear()
+        release_freed_memory()
 
     def _keep(self, new: "_StagedTransfer") -> None:
         for old in {self._staged[part] for part in new.stored.parts if part in self._staged}:
