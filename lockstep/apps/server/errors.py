@@ -20,3 +20,7 @@ class ApiError(Exception):
 
     def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
         return JSONResponse(self.body(), self.status, headers or _HEADERS.get(self.status))
+
+
+def unsupported(feature: str, param: str, code: str = "unsupported_value") -> ApiError:
+    return ApiError(400, f"this server does not support {feature}", param, code)

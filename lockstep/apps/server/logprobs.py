@@ -6,8 +6,9 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from lockstep import Chunk, Engine, Score
+from lockstep import Chunk, Completion, Engine, Score
 
+Tokens = Chunk | Completion  # Some of a sequence's new tokens, or all of them.
 _IMPOSSIBLE = -9999.0  # The protocol's stand-in for minus infinity, which JSON lacks.
 
 
@@ -56,19 +57,18 @@ class Cursor:
         return start
 
 
-def for_chat(vocabulary: Vocabulary, scored: Chunk) -> dict[str, Any]:
+def for_chat(vocabulary: Vocabulary, scored: Tokens) -> list[dict[str, Any]]:
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         token = vocabulary.token(token_id)
         return {"token": token.name, "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(token.data)}
 
-    content = [
+    return [
         entry(token_id, logprob) | {"top_logprobs": [entry(*pair) for pair in top or ()]}
         for token_id, logprob, top in zip_longest(scored.token_ids, scored.logprobs, scored.top_logprobs)
     ]
-    return {"content": content, "refusal": None}
 
 
-def for_text(vocabulary: Vocabulary, scored: Chunk | Score, offsets: list[int]) -> dict[str, list[Any]]:
+def for_text(vocabulary: Vocabulary, scored: Tokens | Score, offsets: list[int]) -> dict[str, list[Any]]:
     def named(pairs: list[tuple[int, float]]) -> dict[str, float]:
         found: dict[str, float] = {}
         for token_id, logprob in pairs:  # Where two ids have one name, the likelier keeps it.
@@ -84,8 +84,21 @@ def for_text(vocabulary: Vocabulary, scored: Chunk | Score, offsets: list[int]) 
     }
 
 
-def for_prompt(vocabulary: Vocabulary, text: str, first_id: int, rest: Score) -> dict[str, list[Any]]:
+def for_echo(vocabulary: Vocabulary, text: str, first_id: int, rest: Score) -> dict[str, list[Any]]:
     """Nothing comes before the first token, so it has no log-probability."""
     start, *offsets = vocabulary.offsets(text, [first_id, *rest.token_ids])
     first = {"tokens": vocabulary.token(first_id).name, "text_offset": start}
     return {key: [first.get(key), *values] for key, values in for_text(vocabulary, rest, offsets).items()}
+
+
+def for_prompt(vocabulary: Vocabulary, rest: Score, alternatives: int) -> list[dict[int, Any] | None]:
+    """vLLM's `prompt_logprobs`: None for the first token, and then each token with its likeliest alternatives."""
+
+    def entry(token_id: int, logprob: float, rank: int) -> dict[str, Any]:
+        return {"logprob": max(logprob, _IMPOSSIBLE), "rank": rank, "decoded_token": vocabulary.token(token_id).name}
+
+    rows: list[dict[int, Any] | None] = [None]
+    for token_id, logprob, rank, top in zip(rest.token_ids, rest.logprobs, rest.ranks, rest.top_logprobs, strict=True):
+        others = {other: entry(other, value, place) for place, (other, value) in enumerate(top[:alternatives], 1)}
+        rows.append({token_id: entry(token_id, logprob, rank)} | others)
+    return rows

@@ -1,54 +1,48 @@
 """The bodies that clients send: checked once, and turned into the engine's prompts and settings."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, field_validator, model_validator
 
-from lockstep import SamplingParams
-from lockstep.apps.server.errors import ApiError
+from lockstep import ArgumentError, Chat, PromptTooLongError, SamplingParams, Tokenizer
+from lockstep.apps.server.bodies import Body, Json, Many
+from lockstep.apps.server.conversations import Conversation
+from lockstep.apps.server.errors import ApiError, unsupported
+from lockstep.apps.server.messages import Messages
 
 MAX_SAMPLES = 128
 MAX_TOP_LOGPROBS = 20
 
-Prompt = str | list[int] | list[dict[str, Any]]
+LABELS = {
+    "user", "safety_identifier", "metadata", "store", "service_tier", "storage_routing", "access_programs",
+    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction", "verbosity",
+}  # fmt: skip
+
+Prompt = str | list[int] | Chat
+
+# The fields that an argument of the engine may have come from, unless it has a field of its own name.
+_SOURCES = {
+    "prompt": ["prompt", "messages", "input"],
+    "messages": ["messages", "input"],
+    "json_schema": ["structured_outputs", "response_format", "text"],
+    "adapter": ["model"],
+} | {grammar: ["structured_outputs"] for grammar in ("regex", "choice", "grammar")}
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True)
+class StreamOptions(Body):
+    ignored = ("include_obfuscation",)
 
-    # The protocol's features that this server lacks, each with the values that do not ask for it.
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_other_keys(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            raise ValueError("must be a JSON object")
-        given = {key: value for key, value in data.items() if value is not None}  # Null asks for the default.
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        for key, value in given.items():
-            if key in cls.unsupported and value not in cls.unsupported[key]:
-                raise ApiError(400, f"this server does not support {key}", key, "unsupported_parameter")
-            if key not in cls.unsupported and key not in known:
-                raise ApiError(400, f"unknown parameter: {key}", key, "unknown_parameter")
-        return given
-
-
-class StreamOptions(_Object):
-    unsupported = {"include_obfuscation": (False,)}
     include_usage: bool = False
 
 
-class NamedSchema(_Object):
+class NamedSchema(Body):
     name: str = ""
     description: str = ""
-    definition: dict[str, Any] = Field({}, alias="schema")
+    definition: Json = Field(default={}, alias="schema")
     strict: bool = True  # The schema is always enforced.
 
 
-class ResponseFormat(_Object):
+class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
@@ -59,21 +53,37 @@ class ResponseFormat(_Object):
         return self
 
     @property
-    def definition(self) -> dict[str, Any] | None:
+    def definition(self) -> Json | None:
         if self.json_schema:
             return self.json_schema.definition
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class StructuredOutputs(_Object):
-    definition: dict[str, Any] | str | None = Field(default=None, alias="json")
+class StructuredOutputs(Body):
+    definition: Json | str | None = Field(default=None, alias="json")
     regex: str | None = None
+    choice: list[str] | None = Field(default=None, fail_fast=True)
+    grammar: str | None = None
 
 
-class Query(_Object):
-    """What both endpoints take. Where no bounds are given here, the engine checks its own."""
+class Addressed(Body):
+    """A whole body, which may name a model."""
 
     model: str | None = None
+
+    def refusal(self, error: Exception) -> ApiError:
+        """The engine's complaint about this request, as a 400 that names the field."""
+        param = str(error.param if isinstance(error, ArgumentError) else None)
+        field = next((name for name in _SOURCES.get(param, [param]) if name in self.model_fields_set), None)
+        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+        return ApiError(400, str(error), field, code)
+
+
+class Query(Addressed):
+    """What every route that generates takes. Where no bounds are given here, the engine checks its own."""
+
+    ignored = LABELS
+
     n: int = Field(1, ge=1, le=MAX_SAMPLES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -85,7 +95,6 @@ class Query(_Object):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[int, Any] = {}
     response_format: ResponseFormat = ResponseFormat()
-    user: str = ""
 
     # These fields are not part of OpenAI's protocol.
     top_k: int = 0
@@ -94,22 +103,12 @@ class Query(_Object):
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
     ignore_eos: bool = False
-    stop_token_ids: Annotated[list[int], FailFast()] = []
+    stop_token_ids: Many[int] = []
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     return_token_ids: bool = False
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate(from_json(body, allow_inf_nan=False))
-        except ValidationError as error:
-            first = error.errors(include_url=False, include_input=False)[0]
-            param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:]
-            message = first["msg"].removeprefix("Value error, ")
-            raise ApiError(400, f"{param or 'the body'}: {message}", param or None) from None
-        except ValueError as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    skip_special_tokens: bool = True
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -124,13 +123,22 @@ class Query(_Object):
     def _check_combinations(self) -> Self:
         if "stream_options" in self.model_fields_set and not self.stream:
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
-        if self.response_format.type != "text" and self.structured_outputs.model_fields_set:
-            raise ApiError(400, "give response_format or structured_outputs, not both", "structured_outputs")
+        if self.prompt_logprobs is not None and self.stream:
+            raise ApiError(400, "prompt_logprobs needs stream to be false", "prompt_logprobs")
+        if self.format_schema is not None and self.structured_outputs.model_fields_set:
+            raise ApiError(400, "give a JSON format or structured_outputs, not both", "structured_outputs")
         return self
 
-    @property
-    def prompts(self) -> list[Prompt]:
+    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
         raise NotImplementedError
+
+    @property
+    def sequence_count(self) -> int:
+        return self.n
+
+    @property
+    def format_schema(self) -> Json | None:
+        return self.response_format.definition
 
     @property
     def token_limit(self) -> int | None:
@@ -146,31 +154,26 @@ class Query(_Object):
     def echoes(self) -> bool:
         return False
 
-    def sampling_params(self) -> SamplingParams:
+    def sampling_params(self, adapter: str | None) -> SamplingParams:
         """A field goes to the engine as it is if `SamplingParams` has one of its name, unless it is converted here."""
-        schema = self.response_format.definition
+        schema, outputs = self.format_schema, self.structured_outputs
         shared = Query.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
-        converted: dict[str, Any] = {
+        converted: Json = {
             "max_tokens": self.token_limit,
             "top_p": self.top_p or 1e-9,  # The protocol allows 0, which leaves the best token.
             "logit_bias": self.logit_bias or None,
             "top_logprobs": self.alternatives or 0,
-            "json_schema": self.structured_outputs.definition if schema is None else schema,
-            "regex": self.structured_outputs.regex,
+            "json_schema": outputs.definition if schema is None else schema,
+            "regex": outputs.regex,
+            "choice": outputs.choice,
+            "grammar": outputs.grammar,
+            "adapter": adapter,
         }
         return SamplingParams(**{name: getattr(self, name) for name in shared} | converted)
 
-    def field_for(self, param: str | None) -> str | None:
-        """The field of this query that an argument of the engine came from."""
-        grammar = "response_format" if self.response_format.json_schema else "structured_outputs"
-        names = {"prompt": ["prompt", "messages"], "json_schema": [grammar], "regex": [grammar]}.get(
-            str(param), [param]
-        )
-        return next((name for name in names if name in self.model_fields_set), None)
-
 
 class TextQuery(Query):
-    unsupported = {"suffix": ("",)}
+    lacking = {"suffix": ("",)}
 
     prompt: list[Any]
     max_tokens: int = Field(16, ge=0)
@@ -193,12 +196,15 @@ class TextQuery(Query):
     @model_validator(mode="after")
     def _refuse_best_of(self) -> Self:
         if self.best_of not in (None, self.n):
-            raise ApiError(400, "this server does not support a best_of other than n", "best_of", "unsupported_value")
+            raise unsupported("a best_of other than n", "best_of")
         return self
 
-    @property
-    def prompts(self) -> list[Prompt]:
+    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
         return self.prompt
+
+    @property
+    def sequence_count(self) -> int:
+        return len(self.prompt) * self.n
 
     @property
     def token_limit(self) -> int:
@@ -213,63 +219,19 @@ class TextQuery(Query):
         return self.echo
 
 
-class Message(_Object):
-    unsupported = dict.fromkeys(("tool_calls", "function_call", "audio", "refusal", "annotations"), ([],))
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
-    name: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_tool_results(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("role") in ("tool", "function"):
-            raise ApiError(400, "this server does not support messages from tools", "messages", "unsupported_value")
-        return data
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind not in ("text", None):
-                raise ApiError(400, f"this server does not support {kind} content", "messages", "unsupported_value")
-            if kind is None or not isinstance(part.get("text"), str):
-                raise ValueError('each part must be {"type": "text", "text": "..."}')
-        return "".join(part["text"] for part in content)
-
-    def for_template(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
-
-
-class ChatQuery(Query):
-    unsupported = {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (False, True),
+class ChatQuery(Query, Conversation):
+    lacking = {
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "reasoning_effort": ("none",),
-        "service_tier": ("auto", "default"),
-        "store": (False,),
-        "verbosity": ("medium",),
-        **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options"), ()),
-        **dict.fromkeys(("prompt_cache_options", "prompt_cache_retention"), ()),
+        **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
     }
 
-    messages: Annotated[list[Message], FailFast()] = Field(min_length=1)
+    messages: Messages = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=0)
     max_tokens: int | None = Field(None, ge=0)  # This is the older name of `max_completion_tokens`.
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-
-    # These are labels, like `user`. They ask for nothing.
-    metadata: dict[str, Any] = {}
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
 
     @model_validator(mode="after")
     def _check_logprobs(self) -> Self:
@@ -277,9 +239,8 @@ class ChatQuery(Query):
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return self
 
-    @property
-    def prompts(self) -> list[Prompt]:
-        return [[message.for_template() for message in self.messages]]
+    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
+        return [self.chat(self.messages, tokenizer)]
 
     @property
     def token_limit(self) -> int | None:

@@ -1,22 +1,17 @@
 """Answers one query, whole or as server-sent events, for as long as its client is there."""
 
 import asyncio
-import json
 import logging
-import time
-import uuid
-from collections.abc import Iterable
 
 import anyio
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from lockstep import Chunk
-from lockstep.apps.server.choices import Choice, Json
 from lockstep.apps.server.errors import ApiError
 from lockstep.apps.server.queries import Query
 from lockstep.apps.server.sequences import Sequences
 from lockstep.apps.server.service import Service
+from lockstep.apps.server.writers import Writer, to_json
 
 CLIENT_GONE = 499  # This status is only counted, since nobody is left to send it to.
 
@@ -25,20 +20,13 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx would hold the events back.
 ]
-# ASCII only: some clients also split lines at characters such as U+2028.
-_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 class Reply(Response):
-    def __init__(self, service: Service, query: Query, kind: type[Choice]) -> None:
+    def __init__(self, service: Service, query: Query, writer_type: type[Writer]) -> None:
         super().__init__()
-        self._service, self._query, self._kind, self._streaming = service, query, kind, False
-        self._head: Json = {
-            "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
-            "object": kind.piece_object if query.stream else kind.whole_object,
-            "created": int(time.time()),
-            "model": service.model,
-        }
+        self._service, self._query, self._writer_type = service, query, writer_type
+        self._streaming: Writer | None = None  # It is set once the first event has gone out.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._ends, self._send, status = (scope, receive, send), send, CLIENT_GONE
@@ -65,46 +53,32 @@ class Reply(Response):
 
     async def _answer(self) -> None:
         service, query = self._service, self._query
-        with service.admit(len(query.prompts) * query.n), Sequences(service, query) as sequences:
+        with service.admit(query.sequence_count), Sequences(service, query) as sequences:
             await sequences.start()
-            choices = [
-                self._kind(index, query, service.vocabulary, echo) for index, echo in enumerate(sequences.echoes)
-            ]
-            await (self._stream if query.stream else self._send_whole)(sequences, choices)
+            writer = self._writer_type(service, query, sequences)
+            await (self._stream if query.stream else self._send_whole)(sequences, writer)
 
-    async def _send_whole(self, sequences: Sequences, choices: list[Choice]) -> None:
-        chunks: dict[int, Chunk] = {}
+    async def _send_whole(self, sequences: Sequences, writer: Writer) -> None:
         while not sequences.finished:
-            chunks |= await sequences.take()
+            await sequences.take()
+        body = await anyio.to_thread.run_sync(lambda: to_json(writer.whole()))
+        await Response(body, media_type="application/json")(*self._ends)
 
-        def render() -> str:
-            listed = [choice.whole(chunks[index]) for index, choice in enumerate(choices)]
-            return _to_json(self._head | {"choices": listed, "usage": sequences.usage()})
-
-        await Response(await anyio.to_thread.run_sync(render), media_type="application/json")(*self._ends)
-
-    async def _stream(self, sequences: Sequences, choices: list[Choice]) -> None:
-        wants_usage = self._query.stream_options.include_usage
-        head = self._head | ({"usage": None} if wants_usage else {})
+    async def _stream(self, sequences: Sequences, writer: Writer) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        self._streaming = True
-        await self._send_events(head | {"choices": [opening]} for choice in choices if (opening := choice.opening()))
+        self._streaming = writer
+        await self._send_events(writer.opening())
         while not sequences.finished:
-            await self._send_events(
-                head | {"choices": [choices[index].piece(chunk)]}
-                for index, chunk in (await sequences.take()).items()
-                if choices[index].shows(chunk)
-            )
-        await self._send_events([head | {"choices": [], "usage": sequences.usage()}] if wants_usage else [], last=True)
+            await self._send_events("".join(writer.events(*entry) for entry in await sequences.take()))
+        await self._send_events(writer.closing(), last=True)
 
-    async def _send_events(self, events: Iterable[Json], last: bool = False) -> None:
-        body = "".join(f"data: {_to_json(event)}\n\n" for event in events) + ("data: [DONE]\n\n" if last else "")
-        if body:
-            await self._send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
+    async def _send_events(self, events: str, last: bool = False) -> None:
+        if events:
+            await self._send({"type": "http.response.body", "body": events.encode(), "more_body": not last})
 
     async def _fail(self, error: ApiError) -> int:
         if self._streaming:
-            await self._send_events([error.body()], last=True)
+            await self._send_events(self._streaming.failure(error), last=True)
         else:
             await error.response()(*self._ends)
         return error.status

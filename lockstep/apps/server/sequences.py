@@ -1,25 +1,33 @@
 """Starts the sequences that a query asks for, and gathers their chunks."""
 
 import asyncio
+from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from anyio.to_thread import run_sync
 
-from lockstep import (
-    ArgumentError,
-    AsyncStream,
-    Chunk,
-    Completion,
-    EngineClosedError,
-    PromptTooLongError,
-    SamplingParams,
-)
+from lockstep import ArgumentError, AsyncStream, Chunk, Completion, EngineClosedError, SamplingParams, Score
 from lockstep.apps.server import logprobs
-from lockstep.apps.server.choices import Echo
+from lockstep.apps.server.conversations import Conversation
 from lockstep.apps.server.errors import ApiError
 from lockstep.apps.server.queries import Prompt, Query
 from lockstep.apps.server.service import Service
+
+
+@dataclass
+class Echo:
+    """What a reply tells about a prompt."""
+
+    text: str = ""
+    logprobs: dict[str, list[Any]] | None = None  # They go with `text`, before the completion's own.
+    prompt_logprobs: list[Any] | None = None
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int  # So many of the prompt's tokens were found in the cache.
+    new: int
 
 
 class Sequences:
@@ -29,7 +37,7 @@ class Sequences:
         self._service, self._query = service, query
         self._streams: list[AsyncStream] = []
         self._readers: list[asyncio.Task[None]] = []
-        self._unread: dict[int, list[Chunk]] = {}
+        self._unread: list[tuple[int, Chunk]] = []
         self._arrived = asyncio.Event()
         self.echoes: list[Echo] = []
         self.completions: dict[int, Completion] = {}
@@ -46,13 +54,12 @@ class Sequences:
     async def start(self) -> None:
         """Encoding a prompt and compiling a grammar take time, so they run in threads."""
         try:
-            params = await run_sync(self._query.sampling_params)
-            for prompt in self._query.prompts:
-                await self._submit(prompt, params)
+            prompts, params = await run_sync(self._prepare)
+            for prompt in prompts:
+                self.echoes += [await self._echo(prompt, params)] * self._query.n
+                self._streams += await run_sync(self._service.engine.astream_samples, prompt, params, self._query.n)
         except (ValueError, TypeError) as error:
-            param = self._query.field_for(error.param if isinstance(error, ArgumentError) else None)
-            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-            raise ApiError(400, str(error), param, code) from None
+            raise self._query.refusal(error) from None
         except EngineClosedError as error:
             raise ApiError(503, str(error)) from None
         self._readers = [asyncio.create_task(self._read(*entry)) for entry in enumerate(self._streams)]
@@ -61,12 +68,14 @@ class Sequences:
     def finished(self) -> bool:
         return len(self.completions) == len(self._streams)
 
-    async def take(self) -> dict[int, Chunk]:
-        """All that has come since the last call, as one chunk for each sequence. Waits if there is nothing."""
+    async def take(self) -> list[tuple[int, Chunk]]:
+        """The chunks that have come since the last call, each with its sequence's index. Waits if there are none."""
         await self._arrived.wait()
         self._arrived.clear()
-        chunks, self._unread = {index: _join(unread) for index, unread in self._unread.items()}, {}
-        for index, chunk in chunks.items():
+        chunks, self._unread = self._unread, []
+        for index, chunk in chunks:
+            if isinstance(chunk.error, ArgumentError):  # Some faults of a grammar show only when it runs.
+                raise self._query.refusal(chunk.error)
             if chunk.error:
                 raise ApiError(500, f"generation failed: {chunk.error}")
             if chunk.finish_reason == "cancelled":
@@ -76,51 +85,54 @@ class Sequences:
                 self._service.metrics.observe(chunk.completion)
         return chunks
 
-    def usage(self) -> dict[str, int]:
-        """A prompt counts once, however many samples it has."""
-        first_samples = (self.completions[index] for index in range(0, len(self.completions), self._query.n))
-        prompt = sum(len(completion.prompt_token_ids) for completion in first_samples)
-        new = sum(len(completion.token_ids) for completion in self.completions.values())
-        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+    def usage(self) -> Usage:
+        """A prompt counts once, however many samples it has. What they take from each other is not `cached`."""
+        done, n = [completion for _, completion in sorted(self.completions.items())], self._query.n
+        by_prompt = [done[start : start + n] for start in range(0, len(done), n)]
+        return Usage(
+            prompt=sum(len(samples[0].prompt_token_ids) for samples in by_prompt),
+            cached=sum(min(sample.num_cached_tokens for sample in samples) for samples in by_prompt),
+            new=sum(len(completion.token_ids) for completion in done),
+        )
 
-    async def _submit(self, prompt: Prompt, params: SamplingParams) -> None:
+    def _prepare(self) -> tuple[list[Prompt], SamplingParams]:
+        """What the reply will need is asked for now, so that its lack is a refusal and not a broken stream."""
         service, query = self._service, self._query
+        params = query.sampling_params(service.adapter_for(query.model))
         if query.alternatives is not None:
-            service.vocabulary.token(0)  # Without a tokenizer, this is refused before the reply begins.
-        self.echoes += [await self._echo(prompt, params) if query.echoes else Echo()] * query.n
-        self._streams += await run_sync(service.engine.astream_samples, prompt, params, query.n)
+            service.vocabulary.token(0)
+        if isinstance(query, Conversation) and query.parses:
+            service.tokenizer.require_reply_parser()
+        return query.prompts(service.engine.tokenizer), params
 
     async def _echo(self, prompt: Prompt, params: SamplingParams) -> Echo:
-        engine, query = self._service.engine, self._query
+        engine, vocabulary, query, echo = self._service.engine, self._service.vocabulary, self._query, Echo()
+        if not query.echoes and query.prompt_logprobs is None:
+            return echo
         ids = await run_sync(engine.prompt_token_ids, prompt, params)
-        is_whole = isinstance(prompt, str) and len(ids) != query.truncate_prompt_tokens
-        text = str(prompt) if is_whole else await run_sync(engine.decode, ids)
-        if query.alternatives is None:
-            return Echo(text)
-        submit = partial(engine.submit_choices, ids[:1], [ids[1:]], top_logprobs=query.alternatives)
-        [score] = await asyncio.wrap_future(await run_sync(submit))
-        return Echo(text, await run_sync(logprobs.for_prompt, self._service.vocabulary, text, ids[0], score))
+        if query.echoes:
+            is_whole = isinstance(prompt, str) and len(ids) != query.truncate_prompt_tokens
+            echo.text = str(prompt) if is_whole else await run_sync(engine.decode, ids)
+        score = partial(self._score, ids, params.adapter)
+        if query.echoes and query.alternatives is not None:
+            scored = await score(query.alternatives)
+            echo.logprobs = await run_sync(logprobs.for_echo, vocabulary, echo.text, ids[0], scored)
+        if query.prompt_logprobs is not None:
+            scored = await score(max(query.prompt_logprobs, 1))  # Ranks come only with alternatives.
+            echo.prompt_logprobs = await run_sync(logprobs.for_prompt, vocabulary, scored, query.prompt_logprobs)
+        return echo
+
+    async def _score(self, ids: list[int], adapter: str | None, alternatives: int) -> Score:
+        """The score of all of a prompt but its first token."""
+        submit = partial(self._service.engine.submit_choices, top_logprobs=alternatives, adapter=adapter)
+        [score] = await asyncio.wrap_future(await run_sync(submit, ids[:1], [ids[1:]]))
+        return score
 
     async def _read(self, index: int, stream: AsyncStream) -> None:
-        unsent: list[Chunk] = []
         async for chunk in stream:
             # A reply that is not streamed needs chunks only to keep the metrics current.
             stream.interval = self._service.event_interval if self._query.stream else 1.0
             self._service.metrics.generated.inc(len(chunk.token_ids))
-            unsent.append(chunk)
             if chunk.completion or self._query.stream:
-                self._unread.setdefault(index, []).extend(unsent)
-                unsent.clear()
+                self._unread.append((index, chunk))
                 self._arrived.set()
-
-
-def _join(chunks: list[Chunk]) -> Chunk:
-    if len(chunks) == 1:
-        return chunks[0]
-    return Chunk(
-        "".join(chunk.text for chunk in chunks),
-        [token for chunk in chunks for token in chunk.token_ids],
-        [logprob for chunk in chunks for logprob in chunk.logprobs],
-        [top for chunk in chunks for top in chunk.top_logprobs],
-        chunks[-1].completion,
-    )

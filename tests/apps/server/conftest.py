@@ -1,5 +1,8 @@
 import pytest
 
+from tests.apps.server.assistant import helpful, serve_assistant
+from tests.extras import require
+
 
 @pytest.fixture(scope="session")
 def serve():
@@ -12,3 +15,16 @@ def serve():
 def served(tiny, serve):
     with serve(tiny().folder) as served:
         yield served
+
+
+@pytest.fixture(scope="module")
+def _assistant(tiny, serve, tmp_path_factory):
+    require("chat")
+    with serve_assistant(serve, tiny, tmp_path_factory.mktemp("assistant")) as served:
+        yield served
+
+
+@pytest.fixture
+def assistant(_assistant):
+    _assistant.script = helpful
+    return _assistant

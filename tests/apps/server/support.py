@@ -18,11 +18,12 @@ class Served:
 
     def __init__(self, engine, server, listener, api_key):
         self.engine, self.server, self.address = engine, server, listener.getsockname()
+        self.url = f"{url_of(listener)}/v1"
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         plain = {"trust_env": False, "verify": False, "timeout": 60}
         self.http = httpx.Client(base_url=url_of(listener), headers=headers, **plain)
         self.client = openai.OpenAI(
-            base_url=f"{url_of(listener)}/v1",
+            base_url=self.url,
             api_key=api_key or "none",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(**plain),
@@ -58,8 +59,8 @@ class Served:
 
 
 @contextmanager
-def serve(folder, max_batch=4, **settings):
-    with Engine.load(folder, max_batch=max_batch, **QUICK) as engine, bind(port=0) as listener:
+def serve(folder, max_batch=4, load=QUICK, **settings):
+    with Engine.load(folder, max_batch=max_batch, **load) as engine, bind(port=0) as listener:
         server = create_server(engine, Settings(served_model_name="org/tiny", **settings))
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +21,7 @@ import lockstep.apps
 from lockstep import SamplingParams
 from lockstep.apps.cli import main
 from lockstep.apps.server import bind
+from lockstep.apps.server.queries import ChatQuery
 from lockstep.engine.cache.sequence import Sequence
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
@@ -51,6 +53,24 @@ def test_the_size_of_a_body(strict, chunked):
         body = json.dumps(REQUEST).encode().ljust(size)
         content = iter([body[:600], body[600:]]) if chunked else body
         assert strict.http.post("/v1/completions", content=content).status_code == status
+
+
+def test_other_requests_go_on_while_large_bodies_are_parsed(served, monkeypatch):
+    parse, parsing, resume = ChatQuery.parse, threading.Event(), threading.Event()
+
+    def slow_parse(body):
+        parsing.set()
+        assert resume.wait(30)
+        return parse(body)
+
+    monkeypatch.setattr(ChatQuery, "parse", slow_parse)
+    large = {"messages": [{"role": "user", "content": "a"}] * 1000, "truncate_prompt_tokens": 9, "max_tokens": 1}
+    with ThreadPoolExecutor() as threads:
+        waiting = [threads.submit(served.http.post, "/v1/chat/completions", json=large) for _ in range(2)]
+        assert parsing.wait(30)
+        replies = [served.http.get("/health"), served.http.post("/v1/completions", json=REQUEST)]
+        resume.set()
+        assert [reply.status_code for reply in replies + [each.result() for each in waiting]] == [200] * 4
 
 
 def test_a_full_queue_refuses_and_recovers(strict):
@@ -158,6 +178,8 @@ def test_the_command_refuses_before_it_loads(capsys):
     assert "--tensor-parallel" in refusal(capsys, "--tensor-parallel")
     assert "API key" in refusal(capsys, "--api-key", "")
     assert "max_queue" in refusal(capsys, "--max-queue", "-1")
+    assert "NAME=SOURCE" in refusal(capsys, "--lora-modules", "folder")
+    assert "second model" in refusal(capsys, "--lora-modules", "a=b", "--lora-modules", "a=c")
     with bind(port=0) as taken:
         taken.listen()
         host, port = taken.getsockname()

@@ -67,7 +67,8 @@ def test_completions_are_those_of_generate_batch(served, settings):
     assert reply.usage.completion_tokens == sum(len(out.token_ids) for out in expected)
 
     *chunks, last = served.client.completions.create(**request, stream=True, stream_options={"include_usage": True})
-    assert (last.choices, last.usage) == ([], reply.usage)
+    assert last.choices == []
+    assert dict(last.usage, prompt_tokens_details=None) == dict(reply.usage, prompt_tokens_details=None)
     for whole in reply.choices:
         pieces = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == whole.index]
         assert "".join(piece.text for piece in pieces) == whole.text
@@ -115,6 +116,33 @@ def test_echo_with_no_new_tokens_only_scores(served, prompt, text, count):
     assert (choice.text, len(choice.logprobs.token_logprobs), choice.finish_reason) == (text, count, "length")
 
 
+@pytest.mark.parametrize("alternatives", [0, 2])
+@pytest.mark.parametrize("prompt", [{"prompt": "The sea is cold"}, {"messages": MESSAGES}], ids=["text", "chat"])
+def test_prompt_logprobs_are_those_of_transformers(served, tiny, prompt, alternatives):
+    body = prompt | {"prompt_logprobs": alternatives, "max_tokens": 1, "return_token_ids": True}
+    reply = served.http.post("/v1/completions" if "prompt" in prompt else "/v1/chat/completions", json=body).json()
+    ids = reply["choices"][0]["prompt_token_ids"]
+    first, *rows = (reply["choices"][0] if "prompt" in prompt else reply)["prompt_logprobs"]
+    assert first is None
+    for row, token, scores in zip(rows, ids[1:], tiny().model(torch.tensor([ids])).logits[0, :-1], strict=True):
+        order = scores.argsort(descending=True).tolist()
+        assert {int(key): (entry["logprob"], entry["rank"]) for key, entry in row.items()} == {
+            each: (pytest.approx(scores.log_softmax(0)[each].item(), abs=1e-4), order.index(each) + 1)
+            for each in [token, *order[:alternatives]]
+        }
+        assert row[str(token)]["decoded_token"] == served.engine.decode([token])
+
+
+def test_cached_tokens_are_those_that_an_earlier_request_left(served):
+    def cached(prompt, **fields):
+        reply = served.client.completions.create(model=MODEL, prompt=prompt, max_tokens=1, **fields)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    served.engine.reset_prefix_cache()
+    known = list(range(40))
+    assert [cached(known, n=3), cached(known), cached([[*known[:33], 99, 98], [50, 51]], n=2)] == [0, 39, 33]
+
+
 def test_chat_whole_and_streamed(served):
     expected = served.engine.generate_batch([MESSAGES], SamplingParams(max_tokens=9, seed=3, top_logprobs=2), n=2)
     parts = [{"type": "text", "text": "The sea"}, {"type": "text", "text": " is"}]
@@ -156,11 +184,11 @@ def test_a_reply_without_a_limit_ends_at_the_default_length(tiny, serve):
 
 @needs("constrained")
 def test_samples_share_one_encoding_and_one_compiled_grammar(served, monkeypatch):
-    from lockstep.engine.tokens import grammars
+    from lockstep.engine.tokens.grammars import masks
 
-    compiling = Mock(wraps=grammars.compile_grammar)
+    compiling = Mock(wraps=masks.compile_grammar)
     encoding = Mock(wraps=served.engine.tokenizer.encode_prompt)
-    monkeypatch.setattr(grammars, "compile_grammar", compiling)
+    monkeypatch.setattr(masks, "compile_grammar", compiling)
     monkeypatch.setattr(served.engine.tokenizer, "encode_prompt", encoding)
     schema = {"structured_outputs": {"json": {"type": "boolean"}}}
     reply = served.client.completions.create(model=MODEL, prompt="Is the sea cold?", n=16, extra_body=schema)
@@ -187,15 +215,24 @@ def test_constrained_output(served):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"type": "function", "name": "f"}]}}
+BOTH_ENDINGS = {"continue_final_message": True, "add_generation_prompt": True}
 
 
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
-        ({"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools", "does not support tools"),
-        ({"messages": MESSAGES, "tool_choice": "required"}, "tool_choice", "does not support"),
+        ({"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools[0].function", "required"),
+        ({"messages": MESSAGES, "tools": [{"type": "custom", "custom": {}}]}, "tools", "does not support custom"),
+        ({"messages": MESSAGES, "tool_choice": "required"}, "tool_choice", "tool"),
+        ({"messages": MESSAGES, "tool_choice": "any"}, "tool_choice", "must be"),
+        ({"messages": MESSAGES, "tool_choice": ALLOWED}, "tool_choice", "not among the tools"),
+        ({"messages": MESSAGES, "functions": [{"name": "f"}]}, "functions", "does not support"),
+        ({"messages": MESSAGES, "reasoning_effort": "lots"}, "reasoning_effort", "'high'"),
+        ({"messages": MESSAGES} | BOTH_ENDINGS, "continue_final_message", "both"),
+        ({"messages": [{"role": "user", "content": "a", "nmae": "b"}]}, "nmae", "unknown"),
+        ({"messages": [{"role": "user", "content": {"a": 1}}]}, "messages[0].content", "must be a string"),
         ({"messages": IMAGE}, "messages", "does not support image_url"),
-        ({"messages": [{"role": "tool", "tool_call_id": "1", "content": ""}]}, "messages", "from tools"),
         ({"messages": [{"role": "user"}]}, "messages[0].content", "required"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
@@ -217,6 +254,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"prompt": "a", "seed": 2**64}, "seed", "must be"),
         ({"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias", "token ids"),
         ({"prompt": "a", "logit_bias": {"999": 1}}, "logit_bias", "999"),
+        ({"prompt": "a", "prompt_logprobs": 1, "stream": True}, "prompt_logprobs", "stream"),
         ({"prompt": "a", "stream_options": {}}, "stream_options", "needs stream"),
         pytest.param(
             {"prompt": "a", "structured_outputs": {"regex": "("}},
@@ -251,6 +289,7 @@ def test_other_routes_fail_in_the_same_form(served):
 
 def test_nulls_and_values_that_ask_for_nothing_are_accepted(served):
     request = {"model": MODEL, "messages": MESSAGES, "max_tokens": 4, "seed": 0}
-    idle = {"tools": [], "tool_choice": "none", "store": False, "user": "u", "n": None, "stop": None, "audio": None}
+    idle = {"tools": [], "tool_choice": "none", "user": "u", "n": None, "stop": None, "audio": None}
+    idle |= {"store": True, "service_tier": "flex", "verbosity": "low", "prompt_cache_retention": "24h"}
     create = served.client.chat.completions.create
     assert create(**request, **idle).choices == create(**request).choices
