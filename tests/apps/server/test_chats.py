@@ -13,7 +13,7 @@ import openai
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from lockstep import InvalidValueError, SamplingParams, Tokenizer
-from tests.apps.server.assistant import FUNCTION, QUESTION, TEMPLATE, THOUGHT, TOOL, call, serve_assistant
+from tests.apps.server.assistant import FUNCTION, QUESTION, THOUGHT, TOOL, call, serve_assistant
 from tests.checkpoints import BOS_ID, EOS_ID
 
 USER = {"role": "user", "content": QUESTION}
@@ -151,15 +151,27 @@ def test_what_the_template_is_given(assistant):
     ]
 
 
-def test_calls_that_a_template_leaves_out_are_put_back_as_text(assistant, tiny, serve, tmp_path):
-    called = {"id": "a", "function": {"name": "get_temperature", "arguments": '{"city": "Århus"}'}}
-    messages = [USER, {"role": "assistant", "content": "So.", "tool_calls": [called]}, {"role": "tool", "content": "5"}]
-    with serve_assistant(serve, tiny, tmp_path, TEMPLATE.replace("message.tool_calls", "[]")) as forgetful:
-        for served in (assistant, forgetful):
-            used = ask(served, messages=messages, max_tokens=1, return_token_ids=True).prompt_token_ids
-            assert served.http.post("/tokenize", json={"messages": messages}).json()["tokens"] == used
-            assert served.prompts[-1].count("Århus") == 1
-        assert f"So.\n{call('Århus')}</s>" in forgetful.prompts[-1]
+def test_a_turn_whose_calls_the_template_leaves_out_is_put_back_as_text(assistant, tiny, serve, tmp_path, monkeypatch):
+    def prompt(served, thinks=True, **reasoning):
+        called = {"id": "a", "function": {"name": "get_temperature", "arguments": '{"city": "Århus"}'}}
+        turn = {"role": "assistant", "content": "So.", "tool_calls": [called], **reasoning}
+        fields = {"messages": [USER, turn], "chat_template_kwargs": {"enable_thinking": thinks}}
+        used = ask(served, **fields, max_tokens=1, return_token_ids=True).prompt_token_ids
+        assert served.http.post("/tokenize", json=fields).json()["tokens"] == used
+        return served.prompts[-1]
+
+    assert prompt(assistant).count("Århus") == 1
+    template = (
+        "Call tools with <tool_call>.{% for message in messages %}|{{ '' if enable_thinking else '<think></think>' }}"
+        "{{ message.content }}{% endfor %}"
+    )
+    with serve_assistant(serve, tiny, tmp_path, template) as served:
+        turn = f"So.\n{call('Århus')}"
+        assert prompt(served).endswith(f"|{turn}")
+        monkeypatch.setattr(served.engine.tokenizer, "token_id", {"<think>": 1}.get)  # Now it is a model that thinks.
+        assert prompt(served, reasoning="Hm.").endswith(f"|<think>\nHm.\n</think>\n{turn}")
+        assert prompt(served).endswith(f"|<think>\n\n</think>\n{turn}")
+        assert prompt(served, thinks=False, reasoning="Hm.").endswith(f"|<think></think>{turn}")
 
 
 @pytest.mark.parametrize(
