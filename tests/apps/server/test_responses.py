@@ -170,6 +170,10 @@ def test_mistakes_are_named(served, fields, param, words):
     assert words in error["message"]
 
 
+def test_a_number_that_could_not_be_repeated_is_refused(served):
+    assert served.http.post("/v1/responses", content='{"input": "a", "metadata": {"a": 1e999}}').status_code == 400
+
+
 def test_labels_are_ignored(served):
     request = REQUEST | {"max_output_tokens": 4, "temperature": 0}
     labels = {"store": True, "service_tier": "flex", "include": ["reasoning.encrypted_content"], "background": False}

@@ -1,5 +1,6 @@
 """The body of a request for a response."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, WrapValidator, field_validator, model_validator
@@ -68,7 +69,7 @@ class ResponsesQuery(Query, Conversation):
     def _refuse_state(cls, data: Any) -> Any:
         for key in _STATEFUL:
             if isinstance(data, dict) and data.get(key):
-                message = f"this server stores nothing, so it does not support {key}: send the whole input and wait"
+                message = f"this server stores nothing, so it does not support {key}: send the whole input each time"
                 raise ApiError(400, message, key, "unsupported_parameter")
         return data
 
@@ -76,6 +77,12 @@ class ResponsesQuery(Query, Conversation):
     @classmethod
     def _list_items(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check_numbers(self) -> Self:
+        """The response repeats these fields, and a number such as 1e999 can be read but not written."""
+        json.dumps([self.tools, self.tool_choice, self.metadata, self.format_schema], allow_nan=False)
+        return self
 
     def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
         return [self.chat(messages_of(self.instructions, self.input), tokenizer)]
