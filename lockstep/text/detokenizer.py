@@ -18,6 +18,7 @@ class Part(NamedTuple):
     text: str
     token: int | None = None  # It is None unless this is the token's whole text.
     shown: bool = True
+    stops: bool = False  # True for the token that ends the completion, which is no part of its text.
 
 
 class Detokenizer:

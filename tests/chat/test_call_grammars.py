@@ -18,6 +18,7 @@ from tests.chat.support import (
     write_family,
 )
 from tests.checkpoints import CHAT_TEMPLATE, EOS_ID
+from tests.engine.support import forcing
 from tests.extras import needs
 
 jsonschema = pytest.importorskip("jsonschema")
@@ -30,6 +31,8 @@ RICH = {
         "word": {"type": "string", "minLength": 1, "maxLength": 3},
         "code": {"type": "string", "pattern": "^[a-c]/[0-9]$"},
         "kind": {"type": "string", "enum": ["1", "two words", "two"]},
+        "price": {"type": "string", "pattern": r"^[0-9]\$", "maxLength": 2},
+        "wrapped": {"allOf": [{"$ref": "#/properties/kind"}], "description": "pydantic 1 writes this."},
         "level": {"enum": [1, 2]},
         "maybe": {"anyOf": [SMALL, {"type": "null"}]},
         "mixed": {"anyOf": [{"type": "string", "enum": ["all"]}, SMALL]},
@@ -62,6 +65,10 @@ def model(name, tiny):
     return family_engine(tiny().folder, name)
 
 
+def taking(schema, key="a"):
+    return {"name": "f", "parameters": {"$id": "urn:f", "type": "object", "properties": {key: schema}}}
+
+
 def samples(engine, chat, count=12, **fields):
     """Tags and eos are made likely, so that free text ends. A "<think>" spelled in letters would never be closed."""
     tokenizer = engine.tokenizer
@@ -81,6 +88,13 @@ def test_a_required_call_is_valid(model, tools):
         assert message["tool_calls"] and not message["content"]
         for function in functions_of(message):
             jsonschema.validate(function["arguments"], SCHEMAS[function["name"]])
+
+
+@pytest.mark.parametrize("name", ["qwen3"])
+def test_a_schema_that_is_a_reference_allows_no_other_arguments(model):
+    tool = {"name": "f", "parameters": {"$ref": "#/$defs/Node", "$defs": {"Node": OPTIONAL}}}
+    for message in samples(model, Chat(QUESTION, [tool], "required")):
+        assert all(function["arguments"].keys() <= {"a", "b"} for function in functions_of(message))
 
 
 def test_a_named_call_is_the_only_one(model):
@@ -103,6 +117,45 @@ def test_the_grammar_allows_what_the_family_writes(model, name, chat):
     message = message_of(model, chat, reply)
     assert functions_of(message) == CALLS[: FAMILIES[name].calls]
     assert message.get("reasoning_content") == (REASONING if REASONING in reply else None)
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "written", "value"),
+    [
+        ("tags as text", {"type": "string"}, '"}}</tool_call>"', "}}</tool_call>"),
+        ("qwen3.5", {"type": "array"}, '["</parameter>"]', ["</parameter>"]),
+        ("qwen3.5", {"enum": ["\x7f"]}, "\x7f", "\x7f"),
+        ("qwen3.5", {"$ref": "#"}, '{"a": {}}', {"a": {}}),
+    ],
+)
+def test_an_awkward_value_is_written_and_read_back(model, name, schema, written, value):
+    call = f'{{"name": "f", "arguments": {{"a": {written}}}}}'
+    if name == "qwen3.5":
+        call = f"<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>"
+    message = message_of(model, Chat(QUESTION, [taking(schema)], "required"), f"<tool_call>\n{call}\n</tool_call>")
+    assert functions_of(message) == [{"name": "f", "arguments": {"a": value}}]
+
+
+@pytest.mark.parametrize("name", ["gemma4"])
+def test_gemma_s_strings_hold_nothing_that_its_parser_refuses(model):
+    chat = Chat(QUESTION, [taking({"type": "string"})], "required")
+    tokens = model.tokenizer.encode_continuation('<|tool_call>call:f{a:<|"|>\x01')
+    out = model.generate(chat, forcing(model.encode(chat), tokens))
+    assert out.token_ids[:-1] == tokens[:-1] and out.token_ids[-1] != tokens[-1]
+
+
+@pytest.mark.parametrize("name", ["gemma4"])
+def test_a_tree_of_many_branches_makes_a_small_grammar(model):
+    tree = {"name": "f", "parameters": {"properties": {key: {"$ref": "#"} for key in "abcdefgh"}}}
+    message = message_of(model, Chat(QUESTION, [tree], "required"), "<|tool_call>call:f{b:{a:{}}}<tool_call|>")
+    assert functions_of(message) == [{"name": "f", "arguments": {"b": {"a": {}}}}]
+
+
+def test_gpt_oss_may_reason_although_its_prompt_ends_as_reasoning_does(tiny, tmp_path, load):
+    engine = load(write_family(tiny().folder, tmp_path / "model", "gpt-oss", "Hi<|end|><|start|>assistant"))
+    reply = FAMILIES["gpt-oss"].reply.removesuffix("<|call|>").replace("\\u00e9", "é")
+    message = message_of(engine, Chat(QUESTION, TOOLS, "required"), reply)
+    assert (message["reasoning_content"], functions_of(message)) == (REASONING, CALLS[:1])
 
 
 def test_a_strict_tool_leaves_the_answer_free(model, name):
@@ -153,10 +206,19 @@ def test_the_prompt_may_have_opened_or_closed_the_reasoning(tiny, tmp_path, load
 
 
 @pytest.mark.parametrize(
-    ("tool", "named"),
-    [({"name": "a b"}, "only letters"), ({"name": "f", "parameters": {"type": "colour"}}, "tools is not valid")],
+    ("name", "tool", "named"),
+    [
+        ("qwen3", {"name": "a b"}, "only letters"),
+        ("qwen3", {"name": "f", "parameters": {"type": "array"}}, 'the type "object"'),
+        ("qwen3", taking({"type": "colour"}), "tools is not valid"),
+        ("qwen3.5", taking({"type": "colour"}), "tools is not valid"),
+        ("qwen3.5", taking(SMALL, "a>b"), "cannot write the name 'a>b'"),
+        ("lfm2", taking(SMALL, "a b"), "cannot write the name 'a b'"),
+        ("lfm2", {"name": "2nd"}, "cannot write the name '2nd'"),
+        ("lfm2", {"name": "f", "parameters": {"properties": {f"a{n}": {"$ref": "#"} for n in range(2000)}}}, "limit"),
+    ],
 )
-def test_a_tool_that_no_grammar_can_write_is_refused(tiny, tool, named):
+def test_a_tool_that_no_grammar_can_write_is_refused(model, tool, named):
     with pytest.raises(InvalidValueError, match=named) as caught:
-        family_engine(tiny().folder, "qwen3").generate(Chat(QUESTION, [tool], "required"))
+        model.generate(Chat(QUESTION, [tool], "required"))
     assert caught.value.param == "tools"

@@ -26,6 +26,7 @@ def nested(depth):
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "text parts"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
         ({"tools": TOOLS[0]}, "must be a list"),
+        ({"tools": [Chat]}, "must be a dict or a typed function"),
         ({"tools": ["get_time"]}, r"tools\[0\] must be a dict"),
         ({"tools": [{"type": "function", "function": {}}]}, "needs a name"),
         ({"tools": [{"name": "f", "parameters": "{}"}]}, "JSON schema"),
@@ -96,6 +97,10 @@ def test_tools_take_their_own_template_and_warn_if_there_is_no_place_for_them(ti
         ("{{ 10 ** (10 ** 10) }}", "longer than its limit"),
         ("{% for a in range(100) %}{{ 'a' * 100 }}{% endfor %}", "longer than its limit of 1000"),
         ("{% set n = namespace(s='a') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "longer"),
+        ("{% set s = 'a' %}" + "{% set s = s + s %}" * 12, "longer"),
+        ("{% macro f(s) %}{{ f(s ~ s) if s | length < 5000 }}{% endmacro %}{{ f('a') }}", "longer"),
+        ("{{ 'a'" + " | replace('a', 'aa')" * 12 + " | length }}", "longer"),
+        ("{{ 'a'" + ".replace('a', 'aa')" * 12 + " | length }}", "longer"),
     ],
 )
 def test_a_template_has_limits(monkeypatch, template, named):
@@ -103,6 +108,13 @@ def test_a_template_has_limits(monkeypatch, template, named):
     monkeypatch.setattr(sandbox, "MAX_LENGTH", 1000)
     with pytest.raises(ValueError, match=named):
         ChatTemplate(template, {}).render(Chat(QUESTION))
+
+
+def test_a_template_cannot_call_the_methods_of_an_object(tmp_path):
+    chat = Chat(QUESTION, chat_template_kwargs={"file": tmp_path / "file"})
+    with pytest.raises(ValueError, match="touch"):
+        ChatTemplate("{{ file.touch() }}", {}).render(chat)
+    assert not (tmp_path / "file").exists()
 
 
 def test_a_huge_chat_costs_what_a_string_does(engine, monkeypatch):

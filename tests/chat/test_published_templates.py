@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy
 import pytest
 
 from lockstep import Chat
@@ -62,12 +63,21 @@ CHATS = {
     "call": {"messages": [*QUESTION, CALLER, RESULT], "tools": TOOLS},
     "null content": {"messages": [*QUESTION, CALLER | {"content": None}, RESULT], "tools": TOOLS},
     "data": {"messages": [*QUESTION, CALLER, RESULT | {"content": {"hour": 6}}], "tools": TOOLS},
+    "no result": {"messages": [*QUESTION, CALLER, RESULT | {"content": None}], "tools": TOOLS},
+    "odd data": {
+        "messages": [*QUESTION, CALLER, RESULT | {"content": [{"type": "text", "size": numpy.int64(6), "at": Path()}]}],
+        "tools": TOOLS,
+    },
     "thinking off": {"messages": QUESTION, "chat_template_kwargs": {"enable_thinking": False}},
     "thinking on": {
         "messages": QUESTION,
         "chat_template_kwargs": {"enable_thinking": True, "reasoning_effort": "high"},
     },
     "continued": {"messages": [*QUESTION, {"role": "assistant", "content": "A ripe "}], "continue_final_message": True},
+    "continued parts": {
+        "messages": [*QUESTION, {"role": "assistant", "content": [{"type": "text", "text": "A "}, {"type": "other"}]}],
+        "continue_final_message": True,
+    },
     "continued thought": {
         "messages": [*QUESTION, {"role": "assistant", "content": "", "reasoning": "It may"}],
         "continue_final_message": "reasoning_content",

@@ -181,6 +181,46 @@ def test_a_checkpoint_s_own_template_comes_first(custom):
     assert (message["reasoning_content"], message["content"], functions_of(message)) == ("Hm.", "Yes.", CALLS[:1])
 
 
+def test_the_stop_token_that_a_checkpoint_s_template_waits_for_is_never_text(custom):
+    fields = {
+        "thinking": {"open": "<think>", "close": "</think>"},
+        "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+        "content": {"close": "</s>"},
+    }
+    engine = custom("qwen3", response_template={"start_anchor": "assistant:", "fields": fields})
+    assert message_of(engine, CHAT, "<think>Hm.")["reasoning_content"] == "Hm."
+    assert message_of(engine, CHAT, "<tool_call>{oops")["content"] == "<tool_call>{oops"
+    assert functions_of(message_of(engine, CHAT, TIME.removesuffix("</tool_call>"))) == [CALLS[1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "fields", "reply"),
+    [
+        (
+            "gpt-oss",
+            "<|end|><|start|>assistant",
+            {"thinking": {"open": "((", "close": "))"}, "content": {"open": "final:"}},
+            "((Hm.))<|start|>assistantfinal:Yes.",
+        ),
+        ("qwen3", "<think>", {"thinking": {"open_pattern": "(?=.*</think>)", "close": "</think>"}}, "Hm.</think>Yes."),
+    ],
+    ids=["between messages", "before the reasoning"],
+)
+def test_a_checkpoint_s_anchor_is_not_a_part_of_the_message(custom, name, ending, fields, reply):
+    shipped = {
+        "start_anchor": ending.removeprefix("<|end|>"),
+        "fields": fields | {"content": fields.get("content", {})},
+    }
+    message = message_of(custom(name, f"Hi{ending}", response_template=shipped), CHAT, reply)
+    assert message == {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}
+
+
+def test_a_long_run_of_white_space_is_not_held_for_a_tag(tiny):
+    """Held, it would be searched again at each token."""
+    reply = " " * 100 + '{"name": "get_time", "parameters": {}}'
+    assert message_of(family_engine(tiny().folder, "llama"), CHAT, reply)["content"] == reply
+
+
 @pytest.mark.parametrize("shipped", ["text", {"fields": {"content": {"open_pattern": "("}}}])
 def test_a_damaged_template_spoils_only_the_message(custom, shipped):
     out = custom("qwen3", response_template=shipped).generate(CHAT, SamplingParams(max_tokens=2))
@@ -191,6 +231,7 @@ def test_a_damaged_template_spoils_only_the_message(custom, shipped):
 def test_a_completion_stays_plain_data(qwen):
     chunks = list(qwen.stream(CHAT, dataclasses.replace(replying(qwen, CHAT, TIME), seed=1)))
     out = chunks[-1].completion
+    out.message["tool_calls"][0]["function"]["arguments"] = "changed by its reader"
     assert out.text == TIME and functions_of(out.message) == [CALLS[1]]
     for twin in (pickle.loads(pickle.dumps(out)), copy.deepcopy(out), dataclasses.replace(out, score=1.0)):
         assert twin.message == out.message

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from lockstep.engine.tokens import stopping
 from tests.checkpoints import EOS_ID
 from tests.engine.support import PROMPT, forcing, greedy, joined
 from tests.models.conftest import write_sentencepiece
@@ -100,3 +101,10 @@ def test_special_tokens_in_stops_and_in_the_text(engine, fields, text, count):
     tokens = engine.tokenizer.encode_continuation("a<s>bc")
     out = joined(engine.stream(PROMPT, forcing(PROMPT, tokens, **fields)))
     assert (out.text, out.token_ids) == (text, tokens[:count])
+
+
+def test_a_run_of_special_tokens_within_a_stop_is_not_searched_again(engine, monkeypatch):
+    searches, search = [], stopping._partial_match
+    monkeypatch.setattr(stopping, "_partial_match", lambda *arguments: searches.append(1) or search(*arguments))
+    tokens = engine.tokenizer.encode_continuation("xa" + "<s>" * 20 + "bc")
+    assert engine.generate(PROMPT, forcing(PROMPT, tokens, stop="ab")).text == "x" and len(searches) == 2

@@ -83,7 +83,7 @@ class Task:
             prompt = [*prompt, {"role": "assistant", "content": self.reply_start}]
         settings = {**self.chat_settings, **{key: fields[key] for key in _CHAT_KEYS if fields.get(key) is not None}}
         if isinstance(settings.get("tools"), str):  # Data sets keep them so, since schemas differ in their keys.
-            settings["tools"] = json.loads(settings["tools"])
+            settings["tools"] = _read_tools(settings["tools"])
         return Chat(prompt, **settings, free_reasoning=self.parses)
 
     @property
@@ -210,6 +210,13 @@ def completion_of(stream: Stream) -> Completion:
     [last] = deque(stream, maxlen=1)
     assert last.completion is not None
     return checked(last.completion)
+
+
+def _read_tools(text: str) -> Any:
+    try:
+        return json.loads(text or "null")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f'"tools" must be a list of tools, or one as JSON: {error}') from None
 
 
 def _one_of(fields: Fields, names: Sequence[str]) -> tuple[str, Any]:

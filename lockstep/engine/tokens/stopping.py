@@ -34,7 +34,8 @@ class VisibleText:
         """The text that is now certain. After a stop, `stopped` is set and nothing is left."""
         self._unstoppable -= 1
         if token in self._stop_ids:
-            end = [part._replace(shown=False) for part in self._special(token)]  # A reply's parser may wait for it.
+            # A reply's parser may be waiting for this token, to close a region.
+            end = [part._replace(shown=False, stops=True) for part in self._special(token)]
             return [*self._stop_after(self._held_ids), *end]
         if not self._sequences:
             return self._show((token,))
@@ -63,7 +64,7 @@ class VisibleText:
     def _show(self, ids: tuple[int, ...], last: bool = False) -> Sequence[Part]:
         if self._detokenizer is None:
             return ()
-        parts = list(self._held)
+        parts: list[Part] = []
         for token in ids:
             text = self._detokenizer.add(token)
             parts += [Part(text, token)] if text else self._special(token)
@@ -71,6 +72,11 @@ class VisibleText:
             parts.append(Part(self._detokenizer.finish()))
         if not self._strings:
             return parts
+        parts, new = [*self._held, *parts], parts
+        first_chance = self._unstoppable == -1  # A stop that `min_tokens` overruled may still be in the held text.
+        if self._held and not (last or first_chance or any(part.text and self._is_searched(part) for part in new)):
+            self._held = parts  # There is nothing new to search, however long a run of special tokens grows.
+            return ()
         text = "".join(part.text for part in parts if self._is_searched(part))
         starts = [start for string in self._strings if (start := text.find(string)) >= 0]
         if starts and self._unstoppable < 0:

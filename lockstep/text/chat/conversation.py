@@ -6,7 +6,7 @@ from typing import Any
 
 from lockstep.support.checks import check_choice, check_settings, flag, optional, setting
 from lockstep.support.errors import blaming
-from lockstep.text.chat.messages import Message, plain, read_messages, text_of
+from lockstep.text.chat.messages import last_text_part, plain, read_messages
 from lockstep.text.chat.tools import function_of, read_tools
 
 _SET_BY_CHAT = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -60,8 +60,8 @@ class Chat:
             if requires_call(self) and not offered_functions(self):
                 raise ValueError("tool_choice asks for a call, but tools has no such function")
         with blaming("continue_final_message"):
-            final: Message = self.messages[-1]
-            if (key := continued_key(self)) and not (final.get(key) == "" or text_of(final, key)):
+            text = self.messages[-1].get(key := continued_key(self))
+            if key and not isinstance(text, str) and last_text_part(text) is None:
                 raise ValueError(f"continue_final_message is set, but the final message has no text in {key!r}")
 
 

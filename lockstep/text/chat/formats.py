@@ -27,10 +27,23 @@ class ReplyFormat:
     reasoning: tuple[str, str] = ("<think>", "</think>")
     answer: str = ""  # It comes before the text that is meant for the user.
 
+    def exact_fields(self) -> dict[str, Field]:
+        """The fields for what a grammar wrote. A closer that it puts on a new line counts only there.
+
+        A JSON string may hold the closer, but not after a line break.
+        """
+        calls = self.fields["tool_calls"]
+        closer = f"\n{calls.get('close')}"
+        return self.fields | {"tool_calls": calls | {"close": closer}} if self.call.endswith(closer) else self.fields
+
+
+# A run of white space that may lead to a tag is searched again at each token, so it is kept short.
+_SPACE = r"\s{0,32}"
+
 
 def _first(opener: str, closer: str) -> Field:
     """Reasoning comes first. Later in a reply, its tags are only text."""
-    return {"open_pattern": rf"\A\s*{opener}", "close": closer}
+    return {"open_pattern": rf"\A{_SPACE}{opener}", "close": closer}
 
 
 def _calls(content: str = "json", **field: Any) -> Field:
@@ -52,6 +65,8 @@ TAGGED_JSON = ReplyFormat(
     between="\n",
 )
 
+XML_KEY = r"[^<>\n]+"
+_XML_VALUE = r"(?<=\n)[\[{][^\n]*(?=\n</parameter>)|.*?"  # JSON on a line of its own may hold the closing tag.
 QWEN_XML = replace(
     TAGGED_JSON,
     sign="<function=",
@@ -60,10 +75,12 @@ QWEN_XML = replace(
         "reasoning_content": _THINK,
         "tool_calls": _calls(
             "xml-inline",
-            open_pattern=r"<tool_call>\s*<function=(?P<name>[^<>\s]+)>",
-            close_pattern=r"</function>\s*</tool_call>",
+            open_pattern=rf"<tool_call>{_SPACE}<function=(?P<name>[^<>\s]+)>",
+            close_pattern=rf"</function>{_SPACE}</tool_call>",
             # Text outside a parameter matches with no key, which makes the call fail and so keeps that text.
-            content_args={"tag_pattern": r"<parameter=(?P<key>[^<>\n]+)>\n?(?P<value>.*?)\n?</parameter>|\S"},
+            content_args={
+                "tag_pattern": rf"<parameter=(?P<key>{XML_KEY})>\n?(?P<value>{_XML_VALUE})\n?</parameter>|\S"
+            },
         ),
     },
     call="<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
@@ -75,7 +92,9 @@ LLAMA = ReplyFormat(
     markers=(*_THINK_TAGS, "<|python_tag|>"),
     fields={
         "reasoning_content": _THINK,
-        "tool_calls": _calls(open_pattern=r'(?:\A|(?<=</think>))\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")'),
+        "tool_calls": _calls(
+            open_pattern=rf'(?:\A|(?<=</think>)){_SPACE}(?:<\|python_tag\|>{_SPACE})?(?=\{{{_SPACE}"(?:name|type)")'
+        ),
     },
     call='{"name": "NAME", "parameters": ARGUMENTS}',
     between=None,

@@ -37,6 +37,7 @@ class ReplyParser:
 
         self._prose = {"content": _Prose(), "reasoning_content": _Prose()}
         self._tail = ""  # This is the latest text of ordinary tokens, in which a tag may have begun.
+        self._stop = ""  # The token that ended the reply may close a region, but is never a part of one.
         # The parser holds back the end of the opening if that may be the start of a tag. It is not new text.
         released = "".join(event.get("text", "") for event in self._parser.initial_events)
         self._opening = opening = reading.opening
@@ -50,8 +51,9 @@ class ReplyParser:
         return [*pieces, ("content", self._prose["content"].finish())]
 
     def _spell(self, part: Part) -> str:
+        """What the parser sees. A tag's own token is spelled out, and a tag made of other tokens is blunted."""
         if part.token in self._reading.tokens:
-            self._tail = ""
+            self._tail, self._stop = "", part.text if part.stops else ""
             return part.text
         text = part.text if part.shown else ""
         whole = self._tail + text
@@ -68,7 +70,7 @@ class ReplyParser:
                 if kind == "region_close":
                     yield from self._calls(**event["value"])
             elif kind == "region_chunk":
-                text, self._repeated = event["text"].removeprefix(self._repeated), ""
+                text, self._repeated = event["text"].removeprefix(self._repeated).removesuffix(self._stop), ""
                 yield key, self._prose[key].add(text)
             elif name != self._rest and not (last and kind == "region_close"):
                 self._repeated = ""
@@ -77,7 +79,8 @@ class ReplyParser:
 
     def _calls(self, opener: str, body: str, closer: str) -> Iterator[Piece]:
         assert self._call_field
-        text, content, self._repeated = opener + body + closer, self._prose["content"], ""
+        text = opener + (body + closer if closer else body.removesuffix(self._stop))
+        content, self._repeated = self._prose["content"], ""
         opening, self._opening = self._opening, ""
         if opening.endswith(text):  # The prompt held this call, and the parser was waiting to see that it had ended.
             return
@@ -87,7 +90,7 @@ class ReplyParser:
             content.meet_tag()
             yield from (("tool_calls", call) for call in calls)
         else:
-            yield "content", content.add(text)
+            yield "content", content.add(text.removesuffix(self._stop))
 
 
 class _Prose:

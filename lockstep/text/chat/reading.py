@@ -33,8 +33,9 @@ class Dialect:
         self.reasons = opener in self.marker_ids or opener in template
 
         self._tokens = {token: marker for marker, token in self.marker_ids.items()}
-        self._shipped = shipped.get("fields", ()) if isinstance(shipped, dict) else shipped
+        self._shipped = _fields_of(shipped) if isinstance(shipped, dict) else shipped
         patterns = json.dumps(self._shipped, ensure_ascii=False).replace("\\", "")
+        self._ships_opener = opener in patterns
         special = vocabulary.special if shipped else ()
         spellings = {token: vocabulary.token_bytes(token, first=False).decode(errors="replace") for token in special}
         self._shipped_tokens = {
@@ -43,11 +44,15 @@ class Dialect:
 
     def reading(self, chat: Chat, prompt: str, constrained: bool) -> Reading:
         """A grammar writes our format, so a `constrained` reply is read by that one, whatever the checkpoint ships."""
-        own = constrained or self._shipped is None
-        fields, tokens = (self.format.fields, self._tokens) if own else (self._shipped, self._shipped_tokens)
-        only_answer = constrained and not (chat.free_reasoning or constrains_calls(chat))
-        opening = "" if only_answer else self._opening(chat, prompt, fields)
-        return Reading(fields, tokens, offered_functions(chat), opening)
+        functions = offered_functions(chat)
+        if constrained or self._shipped is None:
+            fields = self.format.exact_fields() if constrained else self.format.fields
+            only_answer = constrained and not (chat.free_reasoning or constrains_calls(chat))
+            return Reading(fields, self._tokens, functions, "" if only_answer else self._opening(chat, prompt, fields))
+        opening = self._opening(chat, prompt, self._shipped)
+        if not self._ships_opener:  # Such a template takes the tag for a part of the prompt.
+            opening = opening.removeprefix(self.format.reasoning[0])
+        return Reading(self._shipped, self._shipped_tokens, functions, opening)
 
     def _opening(self, chat: Chat, prompt: str, fields: Any) -> str:
         """Only the assistant's own text and a tag at the very end count, so that no user or tool can begin a call."""
@@ -63,15 +68,30 @@ class Dialect:
         for tag in (opener, *_reasoning_openers(fields)):
             if end.endswith(tag.rstrip()):
                 return tag
-        return opener + closer if end.endswith(closer) else self.format.answer * bool(key)
+        if self.format.answer:  # Here the reasoning ends as any message does, and so as every prompt does.
+            return self.format.answer if key else ""
+        return opener + closer if end.endswith(closer) else ""
 
 
 def checked_fields(fields: Any) -> dict[str, Field]:
-    if not (isinstance(fields, dict) and fields and all(isinstance(field, dict) for field in fields.values())):
+    if not _are_fields(fields):
         raise CheckpointError("the checkpoint's response_template is not valid: it needs a dict of fields")
     return fields
 
 
+def _are_fields(fields: Any) -> bool:
+    return isinstance(fields, dict) and bool(fields) and all(isinstance(field, dict) for field in fields.values())
+
+
+def _fields_of(shipped: dict[str, Any]) -> Any:
+    """If no field takes the text between regions, it is kept as content, less the anchor that starts each message."""
+    fields = shipped.get("fields", ())
+    if not _are_fields(fields) or not all("open" in field or "open_pattern" in field for field in fields.values()):
+        return fields
+    edges = {"close": "start_anchor", "close_pattern": "start_anchor_pattern"}
+    return fields | {"the rest": {edge: shipped[anchor] for edge, anchor in edges.items() if anchor in shipped}}
+
+
 def _reasoning_openers(fields: Any) -> list[str]:
-    found = [fields.get(key) for key in REASONING_KEYS] if isinstance(fields, dict) else []
-    return [field["open"] for field in found if isinstance(field, dict) and isinstance(field.get("open"), str)]
+    found = [fields[key].get("open") for key in REASONING_KEYS if key in fields] if _are_fields(fields) else []
+    return [opener for opener in found if isinstance(opener, str)]

@@ -1,5 +1,6 @@
 """One reply to a chat. The compute thread only notes its text, and whoever asks for a message parses it."""
 
+import copy
 import hashlib
 import threading
 from collections.abc import Iterable, Sequence
@@ -52,4 +53,4 @@ def _joined(pieces: Iterable[Piece]) -> Message:
     for key, new in pieces:
         if new:
             lists.setdefault(key, []).append(new)
-    return {key: values if key == "tool_calls" else "".join(values) for key, values in lists.items()}
+    return {key: copy.deepcopy(values) if key == "tool_calls" else "".join(values) for key, values in lists.items()}

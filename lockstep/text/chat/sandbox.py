@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox, utils
+from jinja2 import ext, nodes, parser, sandbox, visitor
 from jinja2.runtime import Context
 
 from lockstep.support.errors import CheckpointError
@@ -19,6 +19,7 @@ from lockstep.support.errors import CheckpointError
 MAX_SECONDS = 5.0  # This is processor time, so a busy machine does not shorten it.
 MAX_LENGTH = 1 << 26  # It counts the characters of the prompt, and of each string or list that a template builds.
 _CLOCK = "the clock"  # No template can spell this name.
+_GROWING = nodes.Filter, nodes.Concat, nodes.Add, nodes.Mod
 
 
 class LimitError(ValueError):
@@ -27,13 +28,11 @@ class LimitError(ValueError):
 
 def compile_template(source: str) -> jinja2.Template:
     environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
-    environment.filters |= {"tojson": _to_json, "timed": _timed}
-    environment.globals |= {"raise_exception": _raise, "strftime_now": _now, "namespace": _Namespace}
+    environment.filters |= {"tojson": _to_json, "timed": _timed, "limited": _limited}
+    environment.globals |= {"raise_exception": _raise, "strftime_now": _now}
     try:
-        tree = environment.parse(source)
-        for loop in list(tree.find_all(nodes.For)):
-            loop.iter = nodes.Filter(loop.iter, "timed", [], [], None, None, lineno=loop.lineno)
-        return environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
+        tree = _Limiter().visit(environment.parse(source))
+        return environment.from_string(tree.set_environment(environment))
     except jinja2.TemplateSyntaxError as error:
         raise CheckpointError(f"the chat template is not valid, line {error.lineno}: {error.message}") from None
 
@@ -69,12 +68,34 @@ def _timed(context: Context, values: Iterable[Any]) -> Iterator[Any]:
         yield value
 
 
+@jinja2.pass_context
+def _limited(context: Context, value: Any) -> Any:
+    """The result of every filter, call and concatenation passes through here, so that nothing can keep doubling."""
+    context[_CLOCK].check()
+    _check_length(len(value) if isinstance(value, str | list | tuple) else 0)
+    return value
+
+
+class _Limiter(visitor.NodeTransformer):
+    """Puts those two filters into a parsed template."""
+
+    def visit(self, node: nodes.Node) -> Any:  # type: ignore[override]
+        self.generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = _through("timed", node.iter)
+        return _through("limited", node) if isinstance(node, _GROWING) else node
+
+
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
 class _Environment(sandbox.ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
         context[_CLOCK].check()  # Macros that call themselves need no loop.
-        return super().call(context, function, *arguments, **keywords)
+        return _limited(context, super().call(context, function, *arguments, **keywords))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
@@ -84,14 +105,6 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         elif isinstance(left, Sized) or isinstance(right, Sized):
             _check_length(math.prod(len(side) if isinstance(side, Sized) else side for side in (left, right)))
         return super().call_binop(context, operator, left, right)
-
-
-class _Namespace(utils.Namespace):
-    """Only a namespace carries a value from one turn of a loop to the next, so only here can one keep doubling."""
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        _check_length(len(value) if isinstance(value, str | list | tuple) else 0)
-        super().__setitem__(name, value)
 
 
 class _GenerationTag(ext.Extension):
@@ -112,7 +125,8 @@ def _now(layout: str) -> str:
     return datetime.now().strftime(layout)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
     """Jinja's own filter would escape HTML."""
-    options = {key: layout[key] for key in ("indent", "separators", "sort_keys") if key in layout}
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

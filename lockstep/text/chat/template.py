@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from lockstep.support.errors import CheckpointError, first_line
 from lockstep.support.files import read_json, read_text
 from lockstep.text.chat.conversation import Chat, continued_key
-from lockstep.text.chat.messages import REASONING_KEYS, Message, has_text_parts, text_of
+from lockstep.text.chat.messages import REASONING_KEYS, Message, has_text_parts, last_text_part, text_of
 
 if TYPE_CHECKING:
     import jinja2
@@ -129,8 +129,9 @@ def _as_text(message: Message) -> str:
 
 def _with_cut(message: Message, key: str) -> Message:
     """The space after the cut shows whether the template trims this text."""
-    if key == "content" and has_text_parts(message):
-        *others, last = message[key]
-        return message | {key: [*others, last | {"text": f"{last['text']}{_CUT} "}]}
+    if (index := last_text_part(message[key])) is not None:
+        parts = list(message[key])
+        parts[index] = parts[index] | {"text": f"{parts[index]['text']}{_CUT} "}
+        return message | {key: parts}
     keys = [alias for alias in REASONING_KEYS if alias in message] if key in REASONING_KEYS else [key]
     return message | dict.fromkeys(keys, f"{message[key]}{_CUT} ")

@@ -15,6 +15,7 @@ Tool = dict[str, Any]
 Schema = dict[str, Any]
 
 MAX_TOOLS = 1024
+_MAX_REFERENCES = 8  # They may go round in a circle.
 _JSON_TYPES = {type(None): "null", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _ANY_TYPE = (*_JSON_TYPES.values(), "string")
 
@@ -32,13 +33,23 @@ def function_of(tool: Mapping[str, Any]) -> Any:
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
-    """What `schema` refers to, if it is a reference to one of the definitions in `root`, and otherwise itself."""
-    if not isinstance(schema, dict):
-        return {}
-    match str(schema.get("$ref")).split("/"):
-        case ["#", place, name] if isinstance(root.get(place), dict) and isinstance(root[place].get(name), dict):
-            return root[place][name] | {key: value for key, value in schema.items() if key != "$ref"}
-    return schema
+    """The schema with its references into `root` followed. pydantic 1 wraps those in an "allOf" of one."""
+    for _ in range(_MAX_REFERENCES):
+        match schema:
+            case {"$ref": str(pointer), **rest} if isinstance(target := _pointed_at(pointer, root), dict):
+                schema = target | rest
+            case {"allOf": [dict(only)], **rest} if "properties" not in rest:
+                schema = only | rest
+            case _:
+                break
+    return schema if isinstance(schema, dict) else {}
+
+
+def _pointed_at(pointer: str, root: Schema) -> Any:
+    found: Any = {"#": root}
+    for key in pointer.split("/"):
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
 
 
 def argument_types(parameters: Schema) -> dict[str, list[str]]:

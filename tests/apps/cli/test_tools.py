@@ -36,12 +36,13 @@ def test_a_row_brings_its_own_settings(folder, prompt_of, tmp_path):
         {"messages": QUESTION, "tools": json.dumps(TOOLS[:1]), "chat_template_kwargs": {"mood": "calm"}},
         {"messages": QUESTION, "continue_final_message": True},
         {"messages": QUESTION, "tool_choice": "required"},
+        {"messages": QUESTION, "tools": "[" * 100_000},
     ]
     file = write_jsonl(tmp_path / "rows.jsonl", rows)
-    first, second, third = run("generate", *on(folder), "-i", file, "--max-tokens", 1).rows
+    first, second, third, fourth = run("generate", *on(folder), "-i", file, "--max-tokens", 1).rows
     assert prompt_of(first) == '[{"name": "get_time"}]calm<s>user: Is it cold?</s>assistant:'
     assert prompt_of(second) == "null<s>user: Is it cold?"
-    assert "no such function" in third["error"]
+    assert "no such function" in third["error"] and '"tools" must be a list' in fourth["error"]
 
 
 @needs("chat")

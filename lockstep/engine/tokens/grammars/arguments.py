@@ -1,19 +1,21 @@
 """The grammar of a call's arguments. llguidance knows JSON, so each other notation is built around JSON values."""
 
+import json
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from lockstep.engine.tokens.grammars.lark import Lark, either, json_part, quoted
-from lockstep.text.chat.formats import GEMMA_QUOTE
+from lockstep.text.chat.formats import GEMMA_QUOTE, XML_KEY
 from lockstep.text.chat.tools import Schema, argument_types, properties_of, resolved
 
-_DEFINITIONS = ("$defs", "definitions")
-_LABELS = {"title", "description", "default", "examples", "deprecated", "nullable", "$schema", *_DEFINITIONS}
+_LABELS = {"title", "description", "default", "examples", "deprecated", "nullable", "$schema", "$defs", "definitions"}
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
 _STRING = {"type", "enum", "const", "minLength", "maxLength", "pattern"}
 _MAX_DEPTH = 6
+_PYTHON_NAME = r"(?a)[A-Za-z_]\w*([-.]\w+)*"
+_GEMMA_TEXT = r"/[^\x01\x02]*/"  # transformers' parser keeps these two characters for itself.
 
 
 class Arguments:
@@ -21,24 +23,30 @@ class Arguments:
 
     def __init__(self, lark: Lark, function: dict[str, Any]) -> None:
         self._lark, self._name, parameters = lark, function["name"], function.get("parameters") or {}
+        parameters = resolved(parameters, parameters)
+        if parameters.get("type", "object") != "object":
+            raise ValueError(f'the parameters of {self._name} must have the type "object"')
         # A model that may add arguments of its own tends to go on adding them.
         closed = {"additionalProperties": False} if "properties" in parameters or not parameters else {}
         self._root: Schema = {"type": "object"} | closed | parameters
+        self._root.pop("$id", None)  # It would change what the references mean, once `_json` has moved the schema.
         if closed:
             self._root["properties"] = _with_required(parameters)
-        self._top = resolved(self._root, self._root)
+        self._gemma_rules: dict[tuple[str, int], str] = {}
 
     def json(self) -> str:
         return self._lark.part(json_part(self._root))
 
     def python(self) -> str:
         """As in `city="Oslo", days=2`."""
-        self._warn_beyond(self._top, _OBJECT)
-        return self._members(self._top, lambda key, value: f"{self._lark.literal(f'{key}=')} {self._json(value)}", ", ")
+        self._warn_beyond(self._root, _OBJECT)
+        self._check_names([self._name, *_with_required(self._root)], _PYTHON_NAME)
+        return self._members(self._root, lambda key, each: f"{self._lark.literal(f'{key}=')} {self._json(each)}", ", ")
 
     def xml(self) -> str:
         """As in `<parameter=city>⏎Oslo⏎</parameter>⏎`. A string stands bare, and any other value is JSON."""
-        self._warn_beyond(self._top, _OBJECT)
+        self._warn_beyond(self._root, _OBJECT)
+        self._check_names(_with_required(self._root), XML_KEY)
         lark, types = self._lark, argument_types(self._root)
 
         def parameter(key: str, schema: Any) -> str:
@@ -46,31 +54,36 @@ class Arguments:
             options = self._options(schema)
             values = [self._bare_string(option) for option in options if "string" in kinds and _may_be_string(option)]
             if others := [kind for kind in kinds if kind != "string"]:
-                # The lexer could not tell a number from the start of a string, and the parser converts either.
-                values = values if len(kinds) > 1 and values else []
-                values += [f"{self._json({'allOf': [schema, {'type': others}]})} {end}"]
+                values.append(f"{self._json({'allOf': [schema, {'type': others}]})} {end}")
+            values = values or [f"{self._json(schema)} {end}"]  # llguidance then says what is wrong with the schema.
             return " ".join([lark.literal(f"<parameter={key}>\n"), either(values), lark.literal("\n")])
 
-        return self._members(self._top, parameter, "")
+        return self._members(self._root, parameter, "")
 
     def gemma(self) -> str:
         """As in `{city:<|"|>Oslo<|"|>,days:2}`."""
-        return self._gemma(self._top, 0)
+        return self._gemma(self._root, 0)
 
     def _gemma(self, given: Any, depth: int) -> str:
+        """A schema that refers to itself gets one rule for each depth, not one for each path."""
+        if (key := (repr(given), depth)) not in self._gemma_rules:
+            self._gemma_rules[key] = self._lark.rule(self._gemma_value(given, depth))
+        return self._gemma_rules[key]
+
+    def _gemma_value(self, given: Any, depth: int) -> str:
         """The parser also takes JSON here, which therefore stands for any schema that is not plain."""
         lark, schema, quote = self._lark, resolved(given, self._root), self._lark.literal(GEMMA_QUOTE)
         kind, keywords = schema.get("type"), schema.keys() - _LABELS
         if depth > _MAX_DEPTH:
             return self._json(given)
-        if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
-            return lark.rule(either(self._gemma(option, depth + 1) for option in schema["anyOf"]))
+        if keywords == {"anyOf"} and isinstance(schema["anyOf"], list) and schema["anyOf"]:
+            return either(self._gemma(option, depth + 1) for option in schema["anyOf"])
         if kind == "string" and keywords == {"type"}:
-            return f"{quote} {lark.until(GEMMA_QUOTE)}"
+            return f"{quote} {lark.until(GEMMA_QUOTE, _GEMMA_TEXT)}"
         if kind == "string" and keywords == {"type", "enum"} and (values := _strings(schema)):
             return f"{quote} {either(map(quoted, values))} {quote}"
         if kind == "array" and keywords == {"type", "items"}:
-            item = lark.rule(self._gemma(schema["items"], depth + 1))
+            item = self._gemma(schema["items"], depth + 1)
             return f'"[" ({item} ("," {item})*)? "]"'
         if kind == "object" and keywords <= _OBJECT and "properties" in schema:
 
@@ -113,8 +126,15 @@ class Arguments:
         return lark.terminal(f"{text} {quoted(end)}")
 
     def _json(self, schema: Any) -> str:
-        definitions = {key: self._root[key] for key in _DEFINITIONS if key in self._root}
-        return self._lark.part(json_part({"allOf": [schema]} | definitions))
+        """A part of the schema, as a grammar of its own. If it has references, the whole comes along for them."""
+        whole = {"$defs": {"whole": self._root}} if "$ref" in repr(schema) else {}
+        moved = json.dumps({"allOf": [schema]} | whole).replace('"$ref": "#', '"$ref": "#/$defs/whole')
+        return self._lark.part(json_part(json.loads(moved)))
+
+    def _check_names(self, names: Iterable[str], pattern: str) -> None:
+        for name in names:
+            if not re.fullmatch(pattern, str(name)):
+                raise ValueError(f"in calls of {self._name}, this model's format cannot write the name {name!r}")
 
     def _warn_beyond(self, schema: Schema, enforced: Collection[str]) -> None:
         if others := sorted(schema.keys() - _LABELS - set(enforced)):
@@ -141,6 +161,8 @@ def _may_be_string(schema: Schema) -> bool:
 
 def _searching(pattern: str) -> str:
     """A regex for the texts in which a JSON schema's `pattern` is found."""
-    before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern.startswith("^"), pattern.endswith("$")))
-    inner = re.sub(r"(\\.)|/", lambda match: match[1] or r"\/", pattern.removeprefix("^").removesuffix("$"))
+    units = re.findall(r"\\.|.", pattern, re.DOTALL)  # Each is a character, or an escape such as `\$`.
+    starts, ends = units[:1] == ["^"], units[-1:] == ["$"]
+    before, after = ("" if anchored else "(?s:.*)" for anchored in (starts, ends))
+    inner = "".join(r"\/" if unit == "/" else unit for unit in units[starts : len(units) - ends])
     return f"/{before}(?:{inner}){after}/"

@@ -7,6 +7,7 @@ from typing import Any
 
 Part = dict[str, Any]  # It is one grammar as llguidance takes it: {"json_schema": ...} or {"lark_grammar": ...}.
 
+MAX_PARTS_LENGTH = 1 << 24  # It counts characters. Each part repeats the definitions that it may refer to.
 ANY_TEXT = "/(?s:.*)/"
 # Left free, a model can spend all its tokens on white space. Keywords that cannot be enforced give warnings.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
@@ -18,7 +19,7 @@ def json_part(schema: Mapping[str, Any]) -> Part:
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no bare DEL.
 
 
 def either(options: Iterable[str]) -> str:
@@ -32,7 +33,7 @@ class Lark:
         self._ids, self._rules, self._parts = marker_ids, list[str](), list[Part]()
         # The lexer never goes back. So text is cut where JSON would be, and a call can begin as an answer does.
         self._lexeme = re.compile("|".join([*map(re.escape, markers), r'"[^"]*"', "[:,] ", r"\w+", "."]), re.DOTALL)
-        self.markers = markers
+        self.markers, self._length = markers, 0
 
     def rule(self, expression: str, attributes: str = "") -> str:
         """Give an expression a name, so that it is written only once."""
@@ -47,6 +48,9 @@ class Lark:
         return name
 
     def part(self, part: Part) -> str:
+        self._length += len(repr(part))
+        if self._length > MAX_PARTS_LENGTH:
+            raise ValueError(f"the schemas make a grammar longer than its limit of {MAX_PARTS_LENGTH} characters")
         self._parts.append(part | {"name": f"part_{len(self._parts)}"})
         return self.rule(f"@{self._parts[-1]['name']}")
 
@@ -54,11 +58,11 @@ class Lark:
         lexemes = self._lexeme.findall(text)
         return " ".join(f"<[{self._ids[each]}]>" if each in self._ids else quoted(each) for each in lexemes)
 
-    def until(self, marker: str) -> str:
-        """Any text, and then a marker."""
+    def until(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Free text, and then a marker."""
         if marker in self._ids:
-            return f"{ANY_TEXT} {self.literal(marker)}"
-        return self.rule(f"{ANY_TEXT} {quoted(marker)}", "[lazy]")
+            return f"{text} {self.literal(marker)}"
+        return self.rule(f"{text} {quoted(marker)}", "[lazy]")
 
     def first_marker(self, text: str) -> str:
         """The marker that `text` starts with, or nothing."""
