@@ -16,6 +16,7 @@ from bench.gpu_check.setting import Setting, judge
 from lockstep.kernels.formats.matrix import DENSE_FORMATS, Matrix
 from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.formats.rounding import ROUNDED_FORMATS, quantize
+from lockstep.kernels.ops.adapters import NO_ADAPTER, Adapters, adapt, pack_term
 from lockstep.kernels.ops.attention import INDEX, PAGE, Heads, attention, rotation
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed
@@ -56,6 +57,8 @@ def check(setting: Setting) -> Iterator[Row]:
             measure = partial(_quantized_error, device, format, size((1, 13, 70), (1, 17)), outputs, columns)
             yield judge(f"product, {format}, few and many rows x {columns} x {outputs}", measure, 1e-4)
         yield judge(f"embedding, {format}", partial(_embedding_error, device, format, *shapes[-1]), 0.0)
+    for kind in "product", "embedding":
+        yield judge(f"adapters, {kind}", partial(_adapter_error, device, kind == "embedding", *shapes[-1]), 1e-4)
 
 
 def _largest_difference(actual: Tensor, expected: Tensor) -> float:
@@ -123,6 +126,20 @@ def _quantized_error(device: torch.device, format: str, counts: tuple[int, ...],
 def _embedding_error(device: torch.device, format: str, rows: int, columns: int) -> float:
     ids, (ours, reference) = torch.tensor([rows - 1, 0]), _quantized_pair(device, format, rows, columns)
     return _largest_difference(embed(ours, ids.to(device)), embed(reference, ids))
+
+
+def _adapter_error(device: torch.device, has_ids: bool, outputs: int, columns: int) -> float:
+    """One adapter pairs gates and values, the other leaves out the first outputs, and one row has neither."""
+    slots, y = torch.tensor([1, NO_ADAPTER, 0, 1]), torch.randn(4, outputs)
+    x = torch.randint(columns, (4,)) if has_ids else torch.randn(4, columns)
+    first, weights = pack_term(torch.rand(38), torch.randn(38, columns), torch.randn(outputs, 19), 0)
+    second, more = pack_term(torch.rand(4), torch.randn(4, columns), torch.randn(outputs - 20, 4), 20)
+    table = torch.tensor([[[first]], [[second._replace(offset=len(weights))]]])
+    weights = torch.cat([weights, more])
+    expected = adapt(y, x, Adapters(slots, table, weights, slots, 19), "reference")
+    y, x, slots, table, weights = (tensor.to(device) for tensor in (y, x, slots, table, weights))
+    table[..., 0] += weights.data_ptr()
+    return _relative_difference(adapt(y, x, Adapters(slots, table, None, slots, 19), "triton"), expected)
 
 
 def _quantized_pair(device: torch.device, format: str, rows: int, columns: int) -> tuple[Matrix, Matrix]:

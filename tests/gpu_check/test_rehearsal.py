@@ -108,6 +108,7 @@ def test_the_first_stage_launches_every_kernel_and_notices_wrong_results(monkeyp
 
     launched, run = set(), InterpretedFunction.run
     spoiled = {"_multiply": 6, "_dequantize": 4, "_project": 2, "_attend": 6, "_finish": 6}  # The result's place.
+    spoiled["_expand"] = 3
 
     def run_and_spoil(kernel, *arguments, **options):
         run(kernel, *arguments, **options)

@@ -48,7 +48,7 @@ def worker_options(options: Mapping[str, Any], threads: int) -> dict[str, Any]:
     """Workers have another working directory, so folders are given to them by their full paths."""
     paths = {
         name: os.path.expanduser(path)
-        for name in ("model", "draft", "tokenizer", "cache_dir")
+        for name in ("model", "draft", "lora", "tokenizer", "cache_dir")
         if isinstance(path := options.get(name), str | os.PathLike) and path
     }
     folders = {

@@ -37,6 +37,7 @@ def test_every_load_argument_is_a_flag_with_the_same_default():
 
 def test_every_sampling_field_is_a_flag_with_the_same_default():
     missing = SamplingParams.__dataclass_fields__.keys() - {flag.name for flag in flags_of(SamplingFlags)}
+    missing.remove("adapter")  # A command loads one adapter at most, which serves all its requests.
     assert {name for name in missing if not name.startswith("return_")} == {"logits_processors", "stopping_criteria"}
     assert SamplingFlags().params() == SamplingParams()
 
