@@ -132,7 +132,8 @@ def pydantic_agent(server, thinks, stream, prefix="openai"):
 
     result = asyncio.run(run())
     parts = [part for message in result.all_messages() for part in message.parts]
-    assert [part.content for part in parts if part.part_kind == "tool-return"] == [get_temperature("Paris")]
+    results = {part.content for part in parts if part.part_kind == "tool-return"}  # A real model may ask twice.
+    assert results == {get_temperature("Paris")}
     check(result.output, [part for part in parts if part.part_kind == "thinking"], thinks)
 
 
