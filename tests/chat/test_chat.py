@@ -128,3 +128,19 @@ def test_a_huge_chat_costs_what_a_string_does(engine, monkeypatch):
     with pytest.raises(PromptTooLongError):
         engine.generate(messages)
     assert lengths == [128 * 129]
+
+
+@pytest.mark.parametrize(
+    ("teaching", "written"),
+    [
+        ("<tool_call>", 'So.\n<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'),
+        ("<|tool_call|><think>", '<think>\nHm.\n</think>\nSo.\n<|tool_call|>[{"name": "f", "arguments": {"a": "é"}}]'),
+    ],
+)
+def test_calls_that_a_template_leaves_out_are_restored_on_request(teaching, written):
+    template = ChatTemplate(f"{{# {teaching} #}}{{{{ messages[-1].content }}}}", {})
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": "é"}}}
+    messages = [*QUESTION, {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": [call]}]
+    assert template.render(Chat(messages, restore_calls=True)) == written
+    with pytest.warns(UserWarning, match="restore_calls"):
+        assert template.render(Chat(messages)) == "So."

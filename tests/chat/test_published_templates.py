@@ -155,3 +155,8 @@ def test_a_call_that_the_template_writes_is_parsed_back(name, in_transformers):
     message = Reply(reading, [], 0, [*([Part(letter)] for letter in text), None]).message()
     assert (message["content"], functions_of(message)) == ("", CALLS[:1])
     assert message.get("reasoning_content") == (REASONING if REASONING in text else None)
+
+
+def test_any_parsed_message_can_go_back_to_gpt_oss():
+    messages = [*QUESTION, CALLER | {"content": "Let me look."}, RESULT]
+    assert "Let me look." in ChatTemplate(source("gptoss"), TOKENS).render(Chat(messages, TOOLS))

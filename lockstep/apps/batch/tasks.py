@@ -14,7 +14,8 @@ from lockstep.apps.batch.records import GENERATION_KEYS, SCORING_KEYS, choice_fi
 from lockstep.apps.batch.rows import Fields, Row
 
 _ROW_FAULTS = ValueError, TypeError, FloatingPointError
-_CHAT_KEYS = "tools", "tool_choice", "chat_template_kwargs", "continue_final_message"  # A row may have its own.
+# A row may bring these fields of `Chat`.
+_CHAT_KEYS = "tools", "tool_choice", "chat_template_kwargs", "continue_final_message", "restore_calls"
 
 
 class Pending(NamedTuple):

@@ -103,7 +103,7 @@ class _Conversation:
         messages, settings = [*self.opening, *chain(*turns)], dict(self.settings)
         if messages[-1]["role"] == "tool":  # If a call were required again, the model could never answer.
             settings["tool_choice"] = "auto"
-        return Chat(messages, **settings, free_reasoning=self.parses)
+        return Chat(messages, **settings, free_reasoning=self.parses, restore_calls=True)
 
     def _fitting(self, turns: list[list[_Message]]) -> list[list[_Message]]:
         """The latest turns that leave room for a reply."""

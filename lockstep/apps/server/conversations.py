@@ -4,10 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator, field_validator, model_validator
 
-from lockstep import Chat, Tokenizer
+from lockstep import Chat
 from lockstep.apps.server.bodies import Body, Json, Many, type_of
 from lockstep.apps.server.errors import ApiError, unsupported
-from lockstep.apps.server.hidden_calls import with_visible_calls
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -86,7 +85,7 @@ class Conversation(Body):
     def with_parsing(self) -> Self:
         return self if self.parses else self.model_copy(update={"include_reasoning": True})
 
-    def chat(self, messages: list[Any], tokenizer: Tokenizer | None) -> Chat:
+    def chat(self, messages: list[Any]) -> Chat:
         tools, variables = self.chat_tools, self.chat_template_kwargs
         choice, allowed = _read_choice(self.tool_choice)
         if allowed is not None:
@@ -95,7 +94,7 @@ class Conversation(Body):
             tools = [tool for tool in tools if tool["function"]["name"] in allowed]
         if self.effort and self.parses:  # Some templates read a level, and the others a switch.
             variables = {"reasoning_effort": self.effort, "enable_thinking": self.effort != "none"} | variables
-        chat = Chat(
+        return Chat(
             messages,
             tools or None,
             choice,
@@ -104,8 +103,8 @@ class Conversation(Body):
             add_generation_prompt=self.add_generation_prompt,
             parallel_tool_calls=self.parallel_tool_calls or not tools,
             free_reasoning=self.parses,
+            restore_calls=True,
         )
-        return with_visible_calls(chat, tokenizer)
 
 
 def _read_choice(choice: Any) -> tuple[Any, set[str] | None]:

@@ -96,9 +96,7 @@ class Message(Body):
         if self.tool_calls:
             message["tool_calls"] = [call.model_dump(exclude_none=True) for call in self.tool_calls]
         if reasoning := self.reasoning_content or self.reasoning:
-            # Templates disagree about the key. That of gpt-oss refuses `thinking` beside both content and calls.
-            thinking = "" if message["content"] and self.tool_calls else reasoning
-            message |= {"reasoning_content": reasoning, "reasoning": reasoning, "thinking": thinking}
+            message |= {"reasoning_content": reasoning, "reasoning": reasoning}  # Templates disagree about the key.
         return message
 
 

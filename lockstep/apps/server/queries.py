@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from lockstep import ArgumentError, Chat, PromptTooLongError, SamplingParams, Tokenizer
+from lockstep import ArgumentError, Chat, PromptTooLongError, SamplingParams
 from lockstep.apps.server.bodies import Body, Json, Many
 from lockstep.apps.server.conversations import Conversation
 from lockstep.apps.server.errors import ApiError, unsupported
@@ -129,7 +129,7 @@ class Query(Addressed):
             raise ApiError(400, "give a JSON format or structured_outputs, not both", "structured_outputs")
         return self
 
-    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
+    def prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
     @property
@@ -199,7 +199,7 @@ class TextQuery(Query):
             raise unsupported("a best_of other than n", "best_of")
         return self
 
-    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
+    def prompts(self) -> list[Prompt]:
         return self.prompt
 
     @property
@@ -239,8 +239,8 @@ class ChatQuery(Query, Conversation):
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return self
 
-    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
-        return [self.chat(self.messages, tokenizer)]
+    def prompts(self) -> list[Prompt]:
+        return [self.chat(self.messages)]
 
     @property
     def token_limit(self) -> int | None:

@@ -103,7 +103,7 @@ class Sequences:
             service.vocabulary.token(0)
         if isinstance(query, Conversation) and query.parses:
             service.tokenizer.require_reply_parser()
-        return query.prompts(service.engine.tokenizer), params
+        return query.prompts(), params
 
     async def _echo(self, prompt: Prompt, params: SamplingParams) -> Echo:
         engine, vocabulary, query, echo = self._service.engine, self._service.vocabulary, self._query, Echo()

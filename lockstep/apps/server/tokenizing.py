@@ -29,7 +29,7 @@ class TokenizeQuery(Addressed, Conversation):
     def ids(self, service: Service) -> list[int]:
         engine, tokenizer = service.engine, service.tokenizer
         if self.prompt is None:
-            ids = engine.encode(self.chat(self.messages, tokenizer))
+            ids = engine.encode(self.chat(self.messages))
             return [*tokenizer.prefix, *ids, *tokenizer.suffix] if self.add_special_tokens else ids
         if self.add_special_tokens is False:
             return tokenizer.encode(self.prompt, add_special_tokens=False)

@@ -1,6 +1,6 @@
 """What an engine returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import Any
 
@@ -90,7 +90,15 @@ class Score:
     total: float
     is_greedy: bool  # Whether every token was the most likely one.
     top_logprobs: list[TopLogprobs]
-    ranks: list[int] = field(default_factory=list)  # They come with `top_logprobs`. The likeliest token has rank 1.
+    _ranks: InitVar[Sequence[int]] = ()  # It is not a field, since the fields are the keys of stored batch outputs.
+
+    def __post_init__(self, _ranks: Sequence[int]) -> None:
+        vars(self)["_ranks"] = _ranks
+
+    @property
+    def ranks(self) -> list[int]:
+        """Each token's place among all tokens, from 1 for the likeliest. They come with `top_logprobs`."""
+        return list(vars(self).get("_ranks", ()))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,7 +58,7 @@ class Scorer:
         return [
             Score(
                 token_ids=tally.tokens, logprobs=tally.logprobs, total=math.fsum(tally.logprobs),
-                is_greedy=tally.is_greedy, top_logprobs=tally.top, ranks=tally.ranks,
+                is_greedy=tally.is_greedy, top_logprobs=tally.top, _ranks=tally.ranks,
             )
             for tally in tallies
         ]  # fmt: skip

@@ -51,6 +51,7 @@ class Chat:
     add_generation_prompt: bool = setting(True, flag)  # It has no effect when the final message is continued.
     parallel_tool_calls: bool = setting(True, flag)
     free_reasoning: bool = setting(True, flag)  # If this is unset, a request's grammar covers the whole output.
+    restore_calls: bool = setting(False, flag)  # It writes calls into the content, if the template leaves them out.
 
     def __post_init__(self) -> None:
         with blaming("messages"):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from lockstep.support.errors import CheckpointError, first_line
 from lockstep.support.files import read_json, read_text
 from lockstep.text.chat.conversation import Chat, continued_key
+from lockstep.text.chat.hidden_calls import as_written, has_calls, hidden_format
 from lockstep.text.chat.messages import REASONING_KEYS, Message, has_text_parts, last_text_part, text_of
 
 if TYPE_CHECKING:
@@ -48,13 +49,14 @@ class ChatTemplate:
         if chat.tools and "tools" not in self.source:
             warnings.warn("this model's chat template has no place for tools, so it will not see them", stacklevel=2)
         messages, key = list(map(self._adapted, chat.messages)), continued_key(chat)
-        if key:
-            messages[-1] = _with_cut(messages[-1], key)
         variables = {
             **(chat.chat_template_kwargs or {}),
             "tools": chat.tools,
             "add_generation_prompt": chat.add_generation_prompt and not key,
         }
+        messages = self._with_calls_restored(chat, messages, variables)
+        if key:
+            messages[-1] = _with_cut(messages[-1], key)
         text = self._render_leniently(messages, variables)
         if not key:
             return text
@@ -63,8 +65,21 @@ class ChatTemplate:
             raise ValueError(f"the chat template leaves out the final message's {key}, so it cannot be continued")
         return before if after.startswith(" ") else before.rstrip()  # A template that trims the cut trims the text.
 
+    def _with_calls_restored(self, chat: Chat, messages: list[Message], variables: Mapping[str, Any]) -> list[Message]:
+        if not (any(map(has_calls, messages)) and (form := hidden_format(self.source))):
+            return messages
+        if not chat.restore_calls:
+            warnings.warn("this model's chat template leaves out tool_calls: set restore_calls in Chat", stacklevel=2)
+            return messages
+        # With thinking off, the template begins each turn with an empty thought. A system message can switch it off.
+        system = [first for first in messages[:1] if first["role"] == "system"]
+        trial = [*system, {"role": "user", "content": "?"}, {"role": "assistant", "content": _CUT}]
+        before = self._render_leniently(trial, variables).rpartition(_CUT)[0]
+        thinks = form.reasoning[0] in self.source and not before.rstrip().endswith(form.reasoning[1])
+        return [as_written(message, form, thinks) if has_calls(message) else message for message in messages]
+
     def _render_leniently(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        """Many templates fail unless each content is a string. They get a second try, with other data as JSON."""
+        """A template that fails gets a second try, with simpler messages."""
         from lockstep.text.chat.sandbox import LimitError
 
         try:
@@ -73,8 +88,8 @@ class ChatTemplate:
             raise error if isinstance(error, CheckpointError) else ValueError(str(error)) from None
         except Exception as error:  # A template is a program, and can raise anything.
             with suppress(Exception):
-                if (as_text := [message | {"content": _as_text(message)} for message in messages]) != messages:
-                    return self._run(as_text, variables)
+                if (simpler := list(map(_simplified, messages))) != messages:
+                    return self._run(simpler, variables)
             raise ValueError(f"the chat template refused these messages: {first_line(error)}") from None
 
     def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
@@ -120,11 +135,13 @@ def _trial(role: str) -> list[Message]:
     return {"user": [message], "assistant": [question, message]}.get(role, [message, question])
 
 
-def _as_text(message: Message) -> str:
+def _simplified(message: Message) -> Message:
+    """Many templates take only strings as content. That of gpt-oss refuses `thinking` beside content and calls."""
     content = message.get("content", "")
-    if isinstance(content, str) or has_text_parts(message):
-        return text_of(message)
-    return json.dumps(content, ensure_ascii=False)
+    is_text = isinstance(content, str) or has_text_parts(message)
+    text = text_of(message) if is_text else json.dumps(content, ensure_ascii=False)
+    kept = {key: value for key, value in message.items() if not (key == "thinking" and text and has_calls(message))}
+    return kept | {"content": text}
 
 
 def _with_cut(message: Message, key: str) -> Message:

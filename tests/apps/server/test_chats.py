@@ -145,13 +145,13 @@ def test_what_the_template_is_given(assistant):
         | dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "Hm."),
         messages[2],
         {"role": "assistant", "content": "So.", "tool_calls": [sent("{a"), sent({})]}
-        | {"reasoning": "Ah.", "reasoning_content": "Ah.", "thinking": ""},
+        | {"reasoning": "Ah.", "reasoning_content": "Ah.", "thinking": "Ah."},
         messages[4],
         {"role": "assistant", "content": "No."},
     ]
 
 
-def test_a_turn_whose_calls_the_template_leaves_out_is_put_back_as_text(assistant, tiny, serve, tmp_path, monkeypatch):
+def test_a_turn_whose_calls_the_template_leaves_out_is_put_back_as_text(assistant, tiny, serve, tmp_path):
     def prompt(served, thinks=True, **reasoning):
         called = {"id": "a", "function": {"name": "get_temperature", "arguments": '{"city": "Århus"}'}}
         turn = {"role": "assistant", "content": "So.", "tool_calls": [called], **reasoning}
@@ -167,8 +167,6 @@ def test_a_turn_whose_calls_the_template_leaves_out_is_put_back_as_text(assistan
     )
     with serve_assistant(serve, tiny, tmp_path, template) as served:
         turn = f"So.\n{call('Århus')}"
-        assert prompt(served).endswith(f"|{turn}")
-        monkeypatch.setattr(served.engine.tokenizer, "token_id", {"<think>": 1}.get)  # Now it is a model that thinks.
         assert prompt(served, reasoning="Hm.").endswith(f"|<think>\nHm.\n</think>\n{turn}")
         assert prompt(served).endswith(f"|<think>\n\n</think>\n{turn}")
         assert prompt(served, thinks=False, reasoning="Hm.").endswith(f"|<think></think>{turn}")

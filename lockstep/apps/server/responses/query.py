@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, WrapValidator, field_validator, model_validator
 
-from lockstep import Tokenizer
 from lockstep.apps.server.bodies import Body, Json, Many
 from lockstep.apps.server.conversations import Conversation, Effort, Function, check_tool
 from lockstep.apps.server.errors import ApiError
@@ -84,8 +83,8 @@ class ResponsesQuery(Query, Conversation):
         json.dumps([self.tools, self.tool_choice, self.metadata, self.format_schema], allow_nan=False)
         return self
 
-    def prompts(self, tokenizer: Tokenizer | None) -> list[Prompt]:
-        return [self.chat(messages_of(self.instructions, self.input), tokenizer)]
+    def prompts(self) -> list[Prompt]:
+        return [self.chat(messages_of(self.instructions, self.input))]
 
     @property
     def parses(self) -> bool:
