@@ -113,7 +113,7 @@ $(OLDEST)/.$(notdir $(PYTHON)):
 $(OLDEST)/.floors: $(OLDEST)/.$(notdir $(PYTHON)) pyproject.toml tests/floors.py
 	$(OLDEST)/bin/python tests/floors.py > $(OLDEST)/floors.txt
 	$(OLDEST)/bin/pip install --no-compile -c $(OLDEST)/floors.txt setuptools
-	$(OLDEST)/bin/pip install --no-compile -c $(OLDEST)/floors.txt --no-build-isolation -e ".[dev]"
+	$(OLDEST)/bin/pip install --no-compile -c $(OLDEST)/floors.txt --no-build-isolation -e ".[test]"
 	touch $@
 
 # llama-cpp-python compiles llama.cpp for this CPU, which takes a few minutes.

@@ -9,7 +9,7 @@ import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
-TOOLS = ("dev", "bench")  # These extras are for work on Lockstep, and only they may leave a floor out.
+TOOLS = ("test", "dev", "bench")  # These extras are for work on Lockstep, and only they may leave a floor out.
 
 
 def floors():

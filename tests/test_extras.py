@@ -21,7 +21,7 @@ sys.exit(pytest.main(["--collect-only", "-qq", "-p", "no:cacheprovider"]))
 
 def test_every_extra_is_known():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
-    assert declared.keys() - {"dev", "bench"} == MODULES.keys()
+    assert declared.keys() - {"test", "dev", "bench"} == MODULES.keys()
 
 
 def test_collection_succeeds_without_the_extras():
