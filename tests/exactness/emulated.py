@@ -60,4 +60,4 @@ if __name__ == "__main__":
         for schema in torch._C._jit_get_all_schemas():
             if schema.name.startswith("lockstep::cpu_"):
                 library.impl(schema.name, partial(call, server, schema), "CPU")
-        golden.main(compile="eager", threads=1)
+        golden.main(compile="eager", threads=1, max_loras=0)  # Room for adapters would travel with every call.

@@ -175,7 +175,7 @@ def compute(case, **options):
         if is_tiny := model in CONFIGS:
             write_model(model, Path(folder))
         if adapted:
-            options["lora"] = write_adapter(model, *adapted, Path(folder, "adapter"))
+            options |= {"lora": write_adapter(model, *adapted, Path(folder, "adapter")), "max_loras": 1}
         with Engine.load(folder if is_tiny else model, **options) as engine:
             return (summarise if is_tiny else summarise_real)(engine), engine.stats()
 
