@@ -85,5 +85,10 @@ def constrains_calls(chat: Chat) -> bool:
     return bool(functions) and (strict or requires_call(chat) or not chat.parallel_tool_calls)
 
 
+def grammar_follows_format(chat: Chat) -> bool:
+    """Whether a grammar gives the reply the model's own tags. If not, the request's grammar covers the whole output."""
+    return chat.free_reasoning or constrains_calls(chat)
+
+
 def continued_key(chat: Chat) -> str | None:
     return "content" if chat.continue_final_message is True else chat.continue_final_message or None

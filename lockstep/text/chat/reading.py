@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.support.errors import CheckpointError
-from lockstep.text.chat.conversation import Chat, constrains_calls, continued_key, offered_functions
+from lockstep.text.chat.conversation import Chat, continued_key, grammar_follows_format, offered_functions
 from lockstep.text.chat.formats import Field, ReplyFormat, detect_format
 from lockstep.text.chat.messages import REASONING_KEYS, text_of
 from lockstep.text.vocabularies.base import Vocabulary
@@ -47,7 +47,7 @@ class Dialect:
         functions = offered_functions(chat)
         if constrained or self._shipped is None:
             fields = self.format.exact_fields() if constrained else self.format.fields
-            only_answer = constrained and not (chat.free_reasoning or constrains_calls(chat))
+            only_answer = constrained and not grammar_follows_format(chat)
             return Reading(fields, self._tokens, functions, "" if only_answer else self._opening(chat, prompt, fields))
         opening = self._opening(chat, prompt, self._shipped)
         if not self._ships_opener:  # Such a template takes the tag for a part of the prompt.

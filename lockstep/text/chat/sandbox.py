@@ -14,7 +14,7 @@ import jinja2
 from jinja2 import ext, nodes, parser, sandbox, visitor
 from jinja2.runtime import Context
 
-from lockstep.support.errors import CheckpointError
+from lockstep.support.errors import CheckpointError, InvalidValueError
 
 MAX_SECONDS = 5.0  # This is processor time, so a busy machine does not shorten it.
 MAX_LENGTH = 1 << 26  # It counts the characters of the prompt, and of each string or list that a template builds.
@@ -22,8 +22,8 @@ _CLOCK = "the clock"  # No template can spell this name.
 _GROWING = nodes.Filter, nodes.Concat, nodes.Add, nodes.Mod
 
 
-class LimitError(ValueError):
-    pass
+class LimitError(InvalidValueError):
+    param = "prompt"
 
 
 def compile_template(source: str) -> jinja2.Template:

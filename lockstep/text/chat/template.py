@@ -84,8 +84,8 @@ class ChatTemplate:
 
         try:
             return self._run(messages, variables)
-        except (CheckpointError, LimitError) as error:
-            raise error if isinstance(error, CheckpointError) else ValueError(str(error)) from None
+        except (CheckpointError, LimitError):
+            raise
         except Exception as error:  # A template is a program, and can raise anything.
             with suppress(Exception):
                 if (simpler := list(map(_simplified, messages))) != messages:

@@ -14,7 +14,7 @@ from lockstep.engine.tokens.grammars.replies import reply_grammar
 from lockstep.engine.tokens.processors import Follower, Mask
 from lockstep.kernels.ops.resample import mask_bytes
 from lockstep.support.errors import blaming
-from lockstep.text.chat.conversation import constrains_calls
+from lockstep.text.chat.conversation import grammar_follows_format
 from lockstep.text.tokenizer import Tokenizer
 
 try:
@@ -59,14 +59,15 @@ def compile_grammar(runtime: Runtime, request: Request) -> Callable[[], Mask]:
     tokenizer, chat, name = runtime.require_tokenizer("constrained output"), request.chat, request.constraint
     assert name is not None
     answer = _own_grammar(request.params)
-    if chat and request.reading and (chat.free_reasoning or constrains_calls(chat)):
+    if chat and request.reading and grammar_follows_format(chat):
         dialect = tokenizer.dialect_for(chat)
+        tags = frozenset(dialect.marker_ids.values())
         if answer and chat.tools:  # On its own, a fault in it is blamed on its own field.
-            _matcher(runtime, [answer], frozenset(dialect.marker_ids.values()), name)
+            _matcher(runtime, [answer], tags, name)
             name = "tools"
         with blaming(name):
             parts = reply_grammar(chat, dialect, request.reading.opening, answer)
-        matcher = _matcher(runtime, parts, frozenset(dialect.marker_ids.values()), name)
+        matcher = _matcher(runtime, parts, tags, name)
     else:
         assert answer is not None
         matcher = _matcher(runtime, [answer], frozenset(), name)
