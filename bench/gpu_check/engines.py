@@ -89,7 +89,7 @@ def _replay_error(setting: Setting, weights: str) -> float:
     plain, recorded = (Step(model, _cache_for(model)) for _ in range(2))
     launch = Runner(plain, device)
     recorder = _Rerunner() if setting.rehearsal else CudaRecorder()
-    replay = GraphRunner(recorded, Runner(recorded, device), recorder, 4, device)
+    replay = GraphRunner(recorded, Runner(recorded, device), recorder, 4, 0, device)
     ids, differences = setting.prompt(4), []
     for index, rows in enumerate(setting.size([4] * 20 + [2] * 5 + [1] * 5, [2, 2, 1])):
         work = _decoding_pass(ids[:rows], index)

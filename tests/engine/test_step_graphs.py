@@ -54,7 +54,7 @@ def engines(tiny, monkeypatch):
             patch.setattr(
                 modes,
                 "Runner",
-                lambda step, _: GraphRunner(step, Runner(step, CPU), recorder, step.cache.size.tables, CPU),
+                lambda step, _: GraphRunner(step, Runner(step, CPU), recorder, step.cache.size.tables, 0, CPU),
             )
             opened.append(Engine.load(tiny(family).folder, **options))
         for batcher in opened[-1]._worker.scheduler.batchers.values():
@@ -104,7 +104,7 @@ def test_buffers_keep_their_addresses_and_every_value():
 
 def test_the_next_step_is_queued_before_a_token_is_read_and_dropped_if_the_guess_was_wrong():
     recorder = FakeRecorder()
-    run = GraphRunner(echo, lambda work: "fallback", recorder, 4, CPU)
+    run = GraphRunner(echo, lambda work: "fallback", recorder, 4, 0, CPU)
     first = run(decoding([10, 20, 30], 5))
     assert (first.tokens, recorder.events) == ([11, 21, 31], [4, 4, "wait"])
     for work, tokens, events in [
@@ -187,7 +187,7 @@ def test_a_guess_is_dropped_when_its_page_table_goes_to_another_sequence(engines
 
 @pytest.mark.cuda
 def test_real_graphs_replay_with_new_inputs():
-    run = GraphRunner(echo, None, CudaRecorder(), 4, torch.device("cuda"))
+    run = GraphRunner(echo, None, CudaRecorder(), 4, 0, torch.device("cuda"))
     outputs = [run(decoding([10 + step] * rows, step)) for step, rows in enumerate([3, 3, 3, 1, 1, 4])]
     assert [out.tokens[-1] for out in outputs] == [11, 12, 13, 14, 15, 16]
     assert [out.logits[0, 1].item() for out in outputs] == [0, 1, 2, 3, 4, 5]

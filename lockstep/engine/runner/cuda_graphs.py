@@ -92,11 +92,11 @@ class GraphRunner:
     """Pads small passes to a bucket and replays its graph. Prefill and hidden states go to `fallback`."""
 
     def __init__(
-        self, step: StepFunction, fallback: Run, recorder: Recorder, max_batch: int, device: torch.device
+        self, step: StepFunction, fallback: Run, recorder: Recorder, max_batch: int, chunk: int, device: torch.device
     ) -> None:
         self._fallback, self._recorder, self._max_batch, self._device = fallback, recorder, max_batch, device
         self._ahead: _Launched | None = None
-        self._step, self._sizes = step, bucket_sizes(max_batch)
+        self._step, self._sizes, self._chunk = step, bucket_sizes(max_batch), chunk
         # Those that launch the adapters' kernels too are captured when they are first needed.
         self._buckets = {size: self._record(size) for size in (Size(rows, rows, 0) for rows in reversed(self._sizes))}
 

@@ -80,7 +80,7 @@ class CompiledStep:
             run: Run = Runner(compiled, device)
             run(Pass.filler(EXAMPLE_SIZE))
             if device.type == "cuda" and mode != "default" and step.backend == "triton":
-                run = GraphRunner(compiled, run, CudaRecorder(), step.cache.size.tables, device)
+                run = GraphRunner(compiled, run, CudaRecorder(), step.cache.size.tables, chunk=0, device=device)
         self._run, self.mode = run, mode
 
     def _count(self) -> None:
