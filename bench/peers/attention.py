@@ -5,8 +5,7 @@ from time import perf_counter
 import torch
 
 from bench.material import shape
-from lockstep import LoadOptions
-from lockstep.kernels.backends import set_compute_threads
+from lockstep.kernels.backends import PREFILL_CHUNK, set_compute_threads
 from lockstep.kernels.cpu.loading import load_kernels, loaded_isa
 from lockstep.kernels.ops.attention import PAGE, Heads, attention, rotation
 from lockstep.support.sizes import divide_up
@@ -28,7 +27,7 @@ class AttentionOp:
         keys, values = torch.zeros(2, 1, layer.kv_heads, pages, PAGE, size, dtype=torch.float16)
         table, heads = torch.arange(pages, dtype=torch.int32)[None], Heads(layer.heads, size, size**-0.5)
         frequencies, seconds = 10_000 ** -(torch.arange(0, size, 2) / size), 0.0
-        for indices in torch.arange(length).split(LoadOptions.prefill_chunk):
+        for indices in torch.arange(length).split(PREFILL_CHUNK):
             qkv = torch.randn(len(indices), (layer.heads + 2 * layer.kv_heads) * size)
             places = torch.stack([torch.zeros_like(indices), indices, indices + 1], dim=1)
             angles, start = rotation(indices, frequencies, 1.0, backend="cpu"), perf_counter()

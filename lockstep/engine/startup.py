@@ -11,6 +11,7 @@ from lockstep.engine.adapters import DEFAULT, LoadedAdapters
 from lockstep.engine.api.options import LoadOptions
 from lockstep.engine.cache.sizing import DEFAULT_SEQ_LEN, Needs, Plan, Planner
 from lockstep.engine.cache.storage import Cache
+from lockstep.engine.checking.verdict import trusted
 from lockstep.engine.drafting.policy import Policy
 from lockstep.engine.methods.blanks import with_end_of_answer
 from lockstep.engine.parallel.joining import count_local_ranks, join_ranks, own_device, shared_seeds
@@ -22,6 +23,7 @@ from lockstep.engine.runner.step import Step
 from lockstep.engine.runtime import Runtime
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.worker import Worker
+from lockstep.kernels import backends
 from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
 from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.ops.attention import CACHE_FORMATS
@@ -63,28 +65,31 @@ class Started:
 
 
 def start(options: LoadOptions) -> Started:
+    checks_kernels = "auto" in (options.backend, options.compile)
     if options.compile == "replay":
-        options = _on_the_cpu_back_end(options)
+        options = replace(options, backend=_backend_to_replay(options))
     if not options.tensor_parallel:
-        return _start(options, resolve_device(options.device, options.backend))
+        return _start(options, resolve_device(options.device, options.backend), checks_kernels)
     device = resolve_device(own_device(options.device, options.backend), options.backend)
     ranks = join_ranks(device)
     try:
         with showing_progress(ranks.rank == 0):
-            return _start(options, device, ranks, count_local_ranks(ranks))
+            return _start(options, device, checks_kernels, ranks, count_local_ranks(ranks))
     except BaseException as error:
         ranks.leave(repr(error))
         raise
 
 
-def _on_the_cpu_back_end(options: LoadOptions) -> LoadOptions:
-    """Only the C++ kernels can be replayed. So asking for that leaves "auto" no other back end to choose."""
-    if options.backend not in ("auto", "cpu") or str(options.device).startswith("cuda"):
-        raise ValueError('compile="replay" needs the cpu back end: on others, use "auto" or a torch.compile mode')
-    return replace(options, backend="cpu")
+def _backend_to_replay(options: LoadOptions) -> str:
+    """The reference cannot be replayed, so nothing falls back to it. Only a named device or back end takes a GPU."""
+    if options.backend != "auto":
+        return options.backend
+    return "triton" if str(options.device).startswith("cuda") else "cpu"
 
 
-def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = None, neighbours: int = 1) -> Started:
+def _start(
+    options: LoadOptions, device: torch.device, checks_kernels: bool, ranks: Ranks | None = None, neighbours: int = 1
+) -> Started:
     """`neighbours` counts the ranks that share this machine, this one included."""
     threads = options.threads or max(1, usable_cores() // neighbours)
     origin, checkpoint, adapter = _open_model(options)
@@ -96,6 +101,9 @@ def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = Non
     if source is not None:  # A mistake in this option should not wait for the weights.
         tokenizer = open_tokenizer(source, tokenizer_revision(source, origin.name, options.revision), options.token)
     backend = resolve_backend(options.backend, device, options.cache_dir)
+    on_gpu = backends.launches_on_gpu(backend, device)
+    if options.compile == "replay" and backend != "cpu" and not on_gpu:
+        raise ValueError('compile="replay" needs the cpu back end, or the triton back end on a GPU: use "auto"')
 
     def load(checkpoint: Checkpoint, architecture: Architecture, weights: str, shard: Shard) -> Decoder:
         storage = choose_storage(checkpoint, architecture, weights, backend, device)
@@ -112,6 +120,10 @@ def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = Non
     if draft and tokenizer:
         _check_draft_tokens(draft[0], tokenizer)
     special = special_ids(checkpoint, tokenizer)
+    if on_gpu and checks_kernels:
+        dtypes = [CACHE_FORMATS[_cache_dtype(options.cache_dtype, model)] for model in models]
+        most_tokens = _chunk(options, models[0]) + options.max_batch
+        models = trusted(models, dtypes, options.max_seq_len, most_tokens, options.backend == "auto", ranks)
     adapters = _make_adapters(options, models[0], architecture, adapter)
 
     free = free_memory(device) // (neighbours if device.type == "cpu" else 1)
@@ -129,7 +141,7 @@ def _start(options: LoadOptions, device: torch.device, ranks: Ranks | None = Non
         draft_vocab_size=models[1].config.vocab_size if draft else 0,
         policy=None if options.draft is None else Policy(_draft_size(models, ranks)),
         max_batch=options.max_batch,
-        chunk=options.prefill_chunk,
+        chunk=_chunk(options, models[0]),
         max_seq_len=plan.max_seq_len,
         default_seq_len=min(plan.max_seq_len, options.max_seq_len or DEFAULT_SEQ_LEN),
         length_option=length_option if plan.max_seq_len < config.max_positions or config.stretches else None,
@@ -178,7 +190,7 @@ def _make_caches(options: LoadOptions, models: list[Decoder], free_bytes: int) -
         for model in models
     ]
     device, asked = models[0].device, options.kv_cache_memory_bytes
-    planner = Planner(needs, options.max_batch, options.prefill_chunk, speculates=options.draft is not None)
+    planner = Planner(needs, options.max_batch, _chunk(options, models[0]), speculates=options.draft is not None)
     plan, caches = planner.plan(options.max_seq_len, asked, free_bytes, is_lazy=device.type == "cpu"), []
     frugal = device.type == "cpu" and asked is None
     for own, size, capacity in zip(needs, plan.sizes, plan.capacities, strict=True):
@@ -194,6 +206,7 @@ def _start_worker(
     """The new thread compiles a step for each of `models`, and adds it to `steps`."""
     # The thread must not hold `options`, which would keep a transformers model in memory.
     mode, cache_dir = options.compile, None if options.cache_dir is None else Path(options.cache_dir)
+    chunk = min(runtime.chunk, runtime.max_batch * runtime.max_seq_len)  # No pass can use a larger CUDA graph.
 
     def make_scheduler() -> Scheduler:
         set_compute_threads(threads, runtime.backend)
@@ -203,7 +216,7 @@ def _start_worker(
             ranks.bind()
         for cache, model in models.items():  # A draft model only guesses, so it does without adapters.
             bank = runtime.adapters.bank if model is runtime.model else None
-            steps.append(CompiledStep(Step(model, cache.tensors, bank), mode, cache_dir))
+            steps.append(CompiledStep(Step(model, cache.tensors, bank), mode, cache_dir, chunk, ranks))
         runs: dict[Cache, Run] = dict(zip(models, steps, strict=True))
         if ranks:
             runs[runtime.cache] = SplitRunner(steps[0], ranks, runtime.model.vocabulary.start, runtime.backend)
@@ -224,6 +237,10 @@ def _draft_size(models: list[Decoder], ranks: Ranks | None) -> float:
     """The draft model's bytes over those of the model's share. Shares differ a little, and the ranks must agree."""
     own, draft = (sum(buffer.nbytes for buffer in model.buffers()) for model in (models[0], models[-1]))
     return draft / (max(ranks.confer("weight bytes", own)[0]) if ranks else own)
+
+
+def _chunk(options: LoadOptions, model: Decoder) -> int:
+    return options.prefill_chunk or backends.default_prefill_chunk(model.storage.backend, model.device)
 
 
 def _cache_dtype(choice: str, model: Decoder) -> str:

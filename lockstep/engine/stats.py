@@ -32,6 +32,7 @@ def collect_stats(started: Started) -> dict[str, Any]:
         "rank": model.shard.rank,
         "ranks": model.shard.ranks,
         "max_batch": runtime.max_batch,
+        "prefill_chunk": runtime.chunk,
         "max_seq_len": runtime.max_seq_len,
         "default_seq_len": runtime.default_seq_len,
         "vocab_size": runtime.vocab_size,

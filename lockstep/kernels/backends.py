@@ -15,6 +15,8 @@ from lockstep.support.cores import set_torch_threads
 from lockstep.support.errors import BuildError, first_line
 from lockstep.support.progress import activity
 
+PREFILL_CHUNK, GPU_PREFILL_CHUNK = 256, 2048
+
 
 def resolve_device(device: str | torch.device, backend: str) -> torch.device:
     if device == "auto":
@@ -66,6 +68,17 @@ def _load_triton(device: torch.device) -> None:
         importlib.import_module("triton").runtime.driver.active.get_current_target()
     except Exception as error:
         raise BuildError(f"Triton cannot reach the GPU: {first_line(error)}") from error
+
+
+def launches_on_gpu(backend: Backend, device: torch.device) -> bool:
+    """Whether a GPU runs our own kernels, which a CUDA graph can then hold. Interpreted ones run on the host."""
+    on_gpu = backend == "triton" and device.type == "cuda"
+    return on_gpu and not importlib.import_module("lockstep.kernels.triton").INTERPRETED
+
+
+def default_prefill_chunk(backend: Backend, device: torch.device) -> int:
+    """A GPU needs many rows to be busy. The reference stores all of a chunk's attention weights, so it takes few."""
+    return GPU_PREFILL_CHUNK if backend == "triton" and device.type == "cuda" else PREFILL_CHUNK
 
 
 def set_compute_threads(threads: int, backend: Backend) -> None:

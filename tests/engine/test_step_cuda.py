@@ -13,12 +13,8 @@ import pytest
 import torch
 
 from lockstep import BuildError
-from lockstep.engine.runner import traced
 from lockstep.engine.runner.cuda_graphs import CudaRecorder
-from lockstep.engine.runner.modes import CompiledStep
-from lockstep.engine.runner.passes import Pass
 from lockstep.kernels.backends import resolve_backend
-from lockstep.models.inputs import Size
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import ops
@@ -54,17 +50,6 @@ def test_the_cuda_branch_is_one_graph_that_reads_nothing_back_and_gives_float32_
 @pytest.mark.parametrize("weights", ["bf16", "quantized"])
 def test_every_kernel_of_the_traced_step_compiles_for_an_h100(traces, weights):
     assert traces[weights]["compiled"] == traces[weights]["launches"]
-
-
-def test_auto_stays_eager_with_a_warning_if_compiling_fails_and_an_explicit_mode_raises(monkeypatch):
-    monkeypatch.setattr(traced, "compile_step", mock.Mock(side_effect=AssertionError("Inductor broke")))
-    monkeypatch.setattr("lockstep.engine.runner.modes.Runner", lambda step, device: step)
-    step = mock.Mock(backend="triton", model=SimpleNamespace(device=GPU))
-    with pytest.warns(UserWarning, match="eager mode, because Inductor broke"):
-        compiled = CompiledStep(step, "auto", None)
-    assert compiled.mode == "eager" and compiled(Pass.filler(Size(1, 1, 0))) is step.return_value
-    with pytest.raises(AssertionError, match="Inductor broke"):
-        CompiledStep(step, "reduce-overhead", None)
 
 
 def test_auto_takes_the_reference_if_triton_cannot_reach_the_gpu(monkeypatch):

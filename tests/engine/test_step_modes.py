@@ -91,9 +91,9 @@ def test_a_replay_gives_the_bits_of_eager_and_starts_no_process(tiny, tmp_path, 
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("options", [{"backend": "reference"}, {"backend": "triton"}, {"device": "cuda"}], ids=str)
-def test_replay_is_refused_on_another_back_end(tiny, options):
-    with pytest.raises(ValueError, match="needs the cpu back end"):
+@pytest.mark.parametrize("options", [{"backend": "reference"}, {"backend": "triton"}], ids=str)
+def test_replay_is_refused_on_the_reference_and_under_the_interpreter(tiny, options):
+    with pytest.raises(ValueError, match=r"the triton back end (on|needs) a GPU"):
         open_engine(tiny(), "replay", **options)
 
 
@@ -220,12 +220,12 @@ def test_cuda_without_a_gpu_is_a_one_line_error(tiny, device):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("weights", ["exact", "int8"])
-@pytest.mark.parametrize("mode", ["auto", "aot", *TRACED_MODES])
+@pytest.mark.parametrize("mode", ["auto", "replay", "aot", *TRACED_MODES])
 def test_on_a_gpu_every_mode_agrees_with_eager_and_nothing_compiles_later(tiny, tmp_path, mode, weights):
     options = {"device": "cuda", "weights": weights, "max_batch": 3, "cache_dir": tmp_path}
     with open_engine(tiny(), mode, **options) as engine, open_engine(tiny(), "eager", **options) as eager:
         compilations = engine.stats()["compilations"]
-        assert engine.stats()["compile"] == ("reduce-overhead" if mode == "auto" else mode)
+        assert engine.stats()["compile"] == ("replay" if mode == "auto" else mode)
         varied_calls(engine)
         each = [SamplingParams(max_tokens=3 + 4 * n, seed=n, ignore_eos=True) for n in range(5)]
         for out in engine.generate_batch([[n + 1] * (n + 1) for n in range(5)], each):
@@ -236,7 +236,7 @@ def test_on_a_gpu_every_mode_agrees_with_eager_and_nothing_compiles_later(tiny, 
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("mode", ["eager", "aot", *TRACED_MODES])
+@pytest.mark.parametrize("mode", ["eager", "replay", "aot", *TRACED_MODES])
 def test_on_a_gpu_closing_gives_the_memory_back(tiny, tmp_path, mode):
     with open_engine(tiny(vocab_size=100_000), mode, device="cuda", cache_dir=tmp_path) as engine:
         before, size = torch.cuda.memory_allocated(), engine.stats()["weight_bytes"]

@@ -15,11 +15,18 @@ from tests.released import surface
 from tests.released.support import QUICK, RELEASES, any_model, label, load_flags, read_lines, run, spawn
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=label)
+# These defaults are now unset, which on a CPU means the value that they had.
+NOW_CHOSEN_FOR_THE_DEVICE = {
+    "prefill_chunk=256": "prefill_chunk=None",
+    "--prefill-chunk VALUE = 256": "--prefill-chunk VALUE = None",
+}
 
 
 def assert_kept(release, part, current):
     released = read_lines(release / "surface" / f"{part}.txt")
     assert released
+    for before, now in NOW_CHOSEN_FOR_THE_DEVICE.items():
+        released = [line.replace(before, now) for line in released]
     found = surface.breaks(released, current)
     assert not found, "\n".join(found)
 
@@ -31,6 +38,12 @@ def test_the_first_release_is_pinned():
 @each_release
 def test_python_names_signatures_and_stats(release):
     assert_kept(release, "python", surface.describe_python(any_model(release), inherited=True))
+
+
+@each_release
+def test_an_unset_prefill_chunk_is_the_released_one_on_a_cpu(release):
+    with Engine.load(any_model(release), **QUICK) as engine:
+        assert engine.stats()["prefill_chunk"] == 256
 
 
 @each_release

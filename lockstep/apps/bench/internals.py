@@ -13,7 +13,7 @@ from torch import Tensor
 from lockstep import BuildError
 from lockstep.engine.runner.cuda_graphs import CudaRecorder
 from lockstep.engine.runner.modes import COMPILE_MODES
-from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
+from lockstep.kernels.backends import PREFILL_CHUNK, resolve_backend, resolve_device, set_compute_threads
 from lockstep.kernels.cpu.build import find_compiler
 from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.ops.sample import sample
@@ -33,6 +33,7 @@ from lockstep.support.store import Artifact, cache_folder, fingerprint
 
 __all__ = [
     "COMPILE_MODES",
+    "PREFILL_CHUNK",
     "WEIGHTS",
     "CudaRecorder",
     "Shape",

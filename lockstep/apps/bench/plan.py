@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.apps.bench.internals import COMPILE_MODES, WEIGHTS, check_choice
+from lockstep.apps.bench.internals import COMPILE_MODES, PREFILL_CHUNK, WEIGHTS, check_choice
 
 MODES = tuple(mode for mode in COMPILE_MODES if mode != "auto")  # "auto" is only a name for one of these.
 
@@ -33,14 +33,19 @@ class Plan:
             ("context", min(self.contexts), 1),
             ("max-tokens", self.new_tokens, 2),
             ("rounds", self.rounds, 1),
-            ("prefill-chunk", self.load["prefill_chunk"], 1),
+            ("prefill-chunk", self._chunk, 1),
         ):
             if value < least:
                 raise ValueError(f"{name} must be at least {least}, not {value}")
 
     def head_start(self, batch: int, context: int) -> int:
         """The most tokens that the first request of a batch can make before the last one is prefilled."""
-        return (batch - 1) * (math.ceil(context / self.load["prefill_chunk"]) + 2)
+        return (batch - 1) * (math.ceil(context / self._chunk) + 2)
+
+    @property
+    def _chunk(self) -> int:
+        """If it is unset, this is the least that any device takes."""
+        return PREFILL_CHUNK if self.load["prefill_chunk"] is None else self.load["prefill_chunk"]
 
     @property
     def access(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from lockstep.apps.cli.groups import Without
 from lockstep.apps.cli.options import LoadFlags
 
 _SET_HERE = ("weights", "compile", "max_batch", "enable_prefix_caching", "draft", "draft_weights", "tensor_parallel")
-_DEFAULT_MODES = {"cpu": "eager,replay,aot", "cuda": "eager,default,reduce-overhead,max-autotune"}
+_DEFAULT_MODES = {"cpu": "eager,replay,aot", "cuda": "eager,replay,default,reduce-overhead,max-autotune"}
 
 
 def bench(
@@ -20,7 +20,7 @@ def bench(
     weights: Annotated[str, typer.Option(help="Weight formats, with commas between.")] = "exact,int8",
     compile: Annotated[
         str | None,
-        typer.Option(help="Compile modes. If unset: eager,replay,aot on a CPU; on a GPU, all but the last two."),
+        typer.Option(help="Compile modes. If unset: eager,replay,aot on a CPU; on a GPU, all but aot."),
     ] = None,
     batch: Annotated[str, typer.Option(help="Batch sizes.")] = "1,8",
     context: Annotated[str, typer.Option(help="Prompt lengths, in tokens.")] = "32,512",

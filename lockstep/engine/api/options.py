@@ -69,7 +69,9 @@ class LoadOptions:
     cache_dtype: str = setting(
         "auto", one_of(("auto", *CACHE_FORMATS)), "The precision of the KV cache: auto, fp32, bf16, fp16 or int8."
     )
-    prefill_chunk: int = setting(256, _count, "The most prompt tokens in one step.")
+    prefill_chunk: int | None = setting(
+        None, _count, "The most prompt tokens in one step: 256 on a CPU and 2048 on a GPU, if unset."
+    )
     tensor_parallel: bool = setting(False, flag, "Split the model over the ranks of torchrun.")
 
     def __post_init__(self) -> None:

@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from lockstep.engine.runner.checked_graphs import checked_graphs
 from lockstep.engine.runner.cuda_graphs import CudaRecorder, GraphRunner
 from lockstep.engine.runner.package import PackagedStep, Recipe, load_package_runner
 from lockstep.engine.runner.passes import Pass, Run, Runner
 from lockstep.engine.runner.replay import ReplayedStep
 from lockstep.engine.runner.rows import Rows
 from lockstep.engine.runner.step import Step
+from lockstep.kernels import backends
 from lockstep.kernels.cpu.build import find_compiler
+from lockstep.models.sharding.ranks import Ranks
+from lockstep.support.errors import BuildError
 from lockstep.support.memory import release_buffers
 from lockstep.support.progress import activity
 from lockstep.support.store import cache_folder
@@ -23,15 +27,16 @@ COMPILE_MODES = ("auto", "eager", "replay", "default", "reduce-overhead", "max-a
 class CompiledStep:
     """Runs passes in one compile mode. It is ready when made, and from then on nothing compiles in a pass."""
 
-    def __init__(self, step: Step, mode: str, cache_dir: Path | None) -> None:
-        self._step, self._device = step, step.model.device
+    def __init__(self, step: Step, mode: str, cache_dir: Path | None, chunk: int, ranks: Ranks | None = None) -> None:
+        """`chunk` is the most prompt tokens in a pass. `ranks` are those that share the step's model."""
+        self._step, self._device, self._chunk = step, step.model.device, chunk
         self._run: Run = Runner(step, self._device)
         self.mode, self.compilations, self.seconds = "eager", 0, 0.0
-        if mode == "replay" or (mode == "auto" and step.backend == "cpu"):
-            self._record()
-        elif mode == "auto":
-            if step.backend == "triton" and self._device.type == "cuda":
-                self._trace_or_warn("reduce-overhead")
+        if mode in ("auto", "replay"):
+            if step.backend == "cpu":
+                self._record()
+            elif backends.launches_on_gpu(step.backend, self._device):
+                self._capture(ranks, may_fall_back=mode == "auto")
         elif mode == "aot":
             self._open_package(cache_folder(cache_dir))
         elif mode != "eager":
@@ -51,6 +56,16 @@ class CompiledStep:
         with self._timed():
             self._run, self.mode = Runner(ReplayedStep(self._step), self._device), "replay"
 
+    def _capture(self, ranks: Ranks | None, may_fall_back: bool) -> None:
+        try:
+            with self._timed(), activity("Capturing CUDA graphs"):
+                self._run = checked_graphs(self._step, self._run, CudaRecorder(), self._chunk, ranks)
+            self.mode = "replay"
+        except BuildError as error:
+            if not may_fall_back:
+                raise
+            warnings.warn(f"Staying in eager mode, because {error}", stacklevel=1)
+
     def _open_package(self, folder: Path) -> None:
         model, rank = self._step.model, self._step.bank.room.max_rank if self._step.bank else 0
         recipe = Recipe(model.config, model.storage, self._step.cache.dtype, self._device, folder, model.shard, rank)
@@ -63,12 +78,6 @@ class CompiledStep:
         with self._timed():
             self._run, self.mode = Runner(PackagedStep(path, self._step), self._device), "aot"
 
-    def _trace_or_warn(self, mode: str) -> None:
-        try:
-            self._trace(mode)
-        except Exception as error:  # The compilers' errors share no narrower class.
-            warnings.warn(f"Staying in eager mode, because {error}", stacklevel=1)
-
     def _trace(self, mode: str) -> None:
         from lockstep.engine.runner.traced import EXAMPLE_SIZE, compile_step
 
@@ -79,8 +88,8 @@ class CompiledStep:
             compiled = compile_step(step, mode, self._count)
             run: Run = Runner(compiled, device)
             run(Pass.filler(EXAMPLE_SIZE))
-            if device.type == "cuda" and mode != "default" and step.backend == "triton":
-                run = GraphRunner(compiled, run, CudaRecorder(), step.cache.size.tables, chunk=0, device=device)
+            if mode != "default" and backends.launches_on_gpu(step.backend, device):
+                run = GraphRunner(compiled, run, CudaRecorder(), step.cache.size.tables, self._chunk, device)
         self._run, self.mode = run, mode
 
     def _count(self) -> None:

@@ -87,6 +87,14 @@ class Ranks:
             raise self.leave(f"another rank has failed or gone ({first_line(error)})") from None
 
 
+def shared_cause(cause: str | None, what: str, ranks: Ranks | None) -> str | None:
+    """Why `what` failed on this rank, or else that it failed on another. It is None if it went well on all."""
+    if ranks is None:
+        return cause
+    [failed] = ranks.confer(what, int(cause is not None))
+    return cause or (f"{what} failed on rank {failed.index(1)}" if any(failed) else None)
+
+
 def sum_over_ranks(x: Tensor) -> Tensor:
     """`Ranks.sum` as an operator, which a compiled step can hold."""
     return torch.ops.lockstep.sum_over_ranks.default(x)

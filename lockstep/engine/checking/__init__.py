@@ -1,0 +1,1 @@
+"""What an engine checks at load before it trusts the kernels of a GPU."""
