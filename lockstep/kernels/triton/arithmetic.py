@@ -18,7 +18,7 @@ _DEPTH = 16  # A tensor core adds so many products to its total at once.
 @triton.jit
 def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to the nearest `dtype`."""
-    if _INTERPRETED and dtype == tl.bfloat16:  # The interpreter's own cast truncates.
+    if _INTERPRETED and dtype == tl.bfloat16 and x.dtype != dtype:  # The interpreter's own cast truncates.
         bits = x.to(tl.uint32, bitcast=True)
         x = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True), x)
     return x.to(dtype)
@@ -27,9 +27,14 @@ def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def ordered_sum(x: tl.tensor) -> tl.tensor:
     """The sums of the rows of `x`, as a column. Neighbours are added in pairs, then those sums in pairs, and so on."""
-    for _ in tl.static_range(_log2(x.shape[1])):
-        x = tl.sum(x.reshape(x.shape[0], x.shape[1] // 2, 2), 2)
-    return x
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    # Both of a pair keep its sum. If the tile shrank, Triton would give its layout to whatever uses the result, and
+    # every thread would then hold whole rows.
+    for level in tl.static_range(_log2(COLUMNS)):
+        pairs = x.reshape(ROWS, COLUMNS >> (level + 1), 2, 1 << level)
+        x = tl.broadcast_to(tl.sum(pairs, 2, keep_dims=True), pairs.shape).reshape(ROWS, COLUMNS)
+    return tl.max(x, 1, keep_dims=True)
 
 
 @triton.constexpr_function
