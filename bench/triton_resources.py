@@ -25,11 +25,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import lockstep.kernels.triton  # noqa: F401
-from lockstep.kernels.formats.matrix import Matrix
-from lockstep.kernels.formats.quantized import SCHEMES
+from lockstep.kernels.formats.matrix import FORMATS, Matrix
+from lockstep.kernels.ops.adapters import Adapters
 from lockstep.kernels.ops.attention import Heads, attention, page_shape
+from lockstep.kernels.ops.experts import Routing, experts
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed
+from lockstep.kernels.ops.norm import Norm
 from lockstep.kernels.ops.sample import sample
 
 TARGETS = {
@@ -90,16 +92,45 @@ def empty_matrix(rows: int, columns: int, format: str) -> Matrix:
     return Matrix(rows, columns, format, "triton").to_empty(device="cpu")
 
 
-def run_product(rows: int, outputs: int, columns: int, format: str) -> None:
-    linear(torch.empty(rows, columns), empty_matrix(outputs, columns, format))
+def run_product(
+    rows: int, outputs: int, columns: int, format: str, gated: bool = False, adapted: bool = False,
+    invariant: bool = True,
+) -> None:  # fmt: skip
+    """A gated product has a norm before it, and any other a residual after it."""
+    matrix, norm = empty_matrix(outputs, columns, format), Norm(torch.empty(columns), None, 1e-6)
+    matrix.invariant = invariant
+    options = {"norm": norm, "activation": "silu"} if gated else {"residual": torch.empty(rows, outputs)}
+    adapters = empty_adapters(rows) if adapted else None
+    linear(torch.empty(rows, columns), matrix, gated=gated, adapters=adapters, **options)
 
 
-def run_embedding(vocab: int, columns: int, format: str) -> None:
-    embed(empty_matrix(vocab, columns, format), torch.empty(1, dtype=torch.int64))
+def run_embedding(vocab: int, columns: int, format: str, adapted: bool = False) -> None:
+    ids, adapters = torch.empty(1, dtype=torch.int64), empty_adapters(1) if adapted else None
+    embed(empty_matrix(vocab, columns, format), ids, adapters=adapters)
 
 
-def run_logits(rows: int, vocab: int, columns: int, dtype: torch.dtype) -> None:
-    torch.ops.lockstep.triton_dense_product(torch.empty(rows, columns), torch.empty(vocab, columns, dtype=dtype))
+def empty_adapters(rows: int) -> Adapters:
+    slots, table = torch.empty(rows, dtype=torch.int64), torch.empty(8, 100, 4, 7, dtype=torch.int64)
+    return Adapters(slots, table, None, torch.empty(1), 64)
+
+
+def run_experts(tokens: int, count: int, chosen: int, dim: int, hidden: int, format: str) -> None:
+    x, norm = torch.empty(tokens, dim), Norm(torch.empty(dim), None, 1e-6)
+    stacks = empty_matrix(count * 2 * hidden, dim, format), empty_matrix(count * dim, hidden, format)
+    experts(x, torch.empty(tokens, count + 1), Routing(count, chosen), *stacks, norm=norm, shared=x, residual=x)
+
+
+def product_cases() -> Iterator[tuple[str, Callable[[], None]]]:
+    for rows, format in product((1, 16, 64, 2048), FORMATS):
+        yield f"product {format}, gated, {rows} x 24,576 x 4096", partial(run_product, rows, 24_576, 4096, format, True)
+        yield f"product {format}, {rows} x 576 x 1536", partial(run_product, rows, 576, 1536, format)
+    for rows, format in product((1, 16, 64, 2048), ("fp32", "bf16", "int4")):
+        yield f"adapted {format}, {rows} rows", partial(run_product, rows, 24_576, 4096, format, True, adapted=True)
+        yield f"experts {format}, {rows} tokens", partial(run_experts, rows, 128, 8, 2048, 768, format)
+    yield "vendor's product", partial(run_product, 1, 512, 256, "bf16", True, adapted=True, invariant=False)
+    for format in FORMATS:
+        yield f"embedding {format} 49,152 x 576", partial(run_embedding, 49_152, 576, format)
+    yield "adapted embedding", partial(run_embedding, 49_152, 576, "bf16", adapted=True)
 
 
 def cases() -> Iterator[tuple[str, Callable[[], None]]]:
@@ -129,12 +160,7 @@ def cases() -> Iterator[tuple[str, Callable[[], None]]]:
         yield f"{phase} Qwen3-8B, int8 cache", partial(run, 32, 8, 128, torch.int8, norms=True)
         yield f"{phase} SmolLM2-1.7B, int8 cache", partial(run, 32, 32, 64, torch.int8)
         yield f"{phase} Gemma-4-31B, int8 cache", partial(run, 32, 4, 512, torch.int8, norms=True)
-        yield f"{phase} logits bf16 151,936 x 4096", partial(run_logits, tokens, 151_936, 4096, bf16)
-        yield f"{phase} logits fp16 50,257 x 768", partial(run_logits, tokens, 50_257, 768, torch.float16)
-        for format, (outputs, columns) in product(SCHEMES, [(4096, 4096), (3072, 576)]):
-            yield f"{phase} {format} {outputs} x {columns}", partial(run_product, tokens, outputs, columns, format)
-    for format in SCHEMES:
-        yield f"embedding {format} 49,152 x 576", partial(run_embedding, 49_152, 576, format)
+    yield from product_cases()
 
 
 def compile_launches(run: Callable[[], None], target: GPUTarget) -> list[CompiledKernel]:
@@ -177,7 +203,7 @@ def table(usages: list[Usage], targets: list[str]) -> Iterator[str]:
     """Markdown. The light kernels get one line each, with their largest figures over all cases."""
     lines: dict[tuple[str, str], list[Usage]] = {}
     for usage in usages:
-        lines.setdefault((usage.kernel, usage.case if usage.kernel in ("attend", "multiply") else "all"), []).append(
+        lines.setdefault((usage.kernel, usage.case if usage.kernel in ("attend", "product") else "all"), []).append(
             usage
         )
     yield "| Kernel | Case | " + " | ".join(targets) + " |"

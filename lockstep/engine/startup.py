@@ -107,6 +107,7 @@ def _start(
 
     def load(checkpoint: Checkpoint, architecture: Architecture, weights: str, shard: Shard) -> Decoder:
         storage = choose_storage(checkpoint, architecture, weights, backend, device)
+        storage = replace(storage, invariant=options.invariant or backend != "triton")
         return load_decoder(checkpoint, architecture, storage, device, threads, shard)
 
     models = [load(checkpoint, architecture, options.weights, Shard(ranks.rank, ranks.size) if ranks else WHOLE)]

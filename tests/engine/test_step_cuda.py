@@ -21,7 +21,7 @@ from lockstep.kernels.triton import ops
 
 GPU = torch.device("cuda:1")
 EVERY_STEP = {"prepare", "attend", "merge", "survey", "narrow", "collect", "settle", "draw", "finish", "generated"}
-DENSE, QUANTIZED, ADAPTERS = {"project"}, {"dequantize", "round", "multiply"}, {"shrink", "expand"}
+EVERY_STEP |= {"embed", "stage", "product"}
 
 
 @pytest.fixture(scope="module")
@@ -34,15 +34,11 @@ def traces(pytestconfig):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize(
-    ("path", "kernels", "products"),
-    [("bf16", DENSE, 4), ("quantized", QUANTIZED, 0), ("torchtune", DENSE, 4), ("package", DENSE | QUANTIZED, 3)],
-    ids=["bf16", "quantized", "torchtune", "package"],
-)
-def test_the_cuda_branch_is_one_graph_that_reads_nothing_back_and_gives_float32_logits(traces, path, kernels, products):
+@pytest.mark.parametrize("path", ["bf16", "quantized", "torchtune", "package"])
+def test_the_cuda_branch_is_one_graph_that_reads_nothing_back_and_gives_float32_logits(traces, path):
     found = traces[path]
-    assert set(found["launches"]) == EVERY_STEP | kernels | (set() if path == "torchtune" else ADAPTERS)
-    assert found["products"] == products
+    assert set(found["launches"]) == EVERY_STEP | (set() if path == "torchtune" else {"shrink"})
+    assert found["products"] == 0, "no product is left to the vendor"
     assert found["host_reads"] == found["cache_copies"] == []
     assert found["logit_types"] == ["float32"]
 

@@ -1,4 +1,4 @@
-"""`experts` on both back ends, against a loop over the tokens and their choices."""
+"""`experts` on every back end, against a loop over the tokens and their choices."""
 
 import random
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from lockstep.kernels.formats.matrix import FORMATS, new_matrix, rows_in_stack
 from lockstep.kernels.formats.quantized import SCHEMES
@@ -16,7 +17,7 @@ from tests.kernels.naive_formats import scaled_groups
 from tests.kernels.weights import random_weights, seeds
 
 pytestmark = pytest.mark.usefixtures("kernels")
-both = pytest.mark.parametrize("backend", ["cpu", "reference"])
+everywhere = pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,13 @@ class Case:
         )
         options = self.options | {"up_bias": up_bias, "down_bias": down_bias, "residual": self.x[tokens]}
         shared = None if self.shared is None else self.shared[tokens]
-        return experts(self.x[tokens], self.logits[tokens], self.routing, up, down, shared=shared, **options)
+        arguments = self.x[tokens], self.logits[tokens], self.routing, up, down
+        if backend == "triton":
+            pytest.importorskip("lockstep.kernels.triton")
+            if torch.cuda.is_available():
+                moved = tree_map_only((torch.Tensor, torch.nn.Module), lambda x: x.cuda(), (arguments, shared, options))
+                arguments, shared, options = moved
+        return experts(*arguments, shared=shared, **options).cpu()
 
     def _stack(self, weights, bias, backend):
         count, rows, columns = len(weights), len(weights[0].values), weights[0].columns
@@ -119,6 +126,28 @@ def test_both_back_ends_agree_with_a_loop(format):
     assert sum(compared) > len(compared) / 2
 
 
+@pytest.mark.parametrize("format", ["fp32", "int4", "q4_k"])
+def test_the_triton_back_end_agrees_with_a_loop(format):
+    compared = 0
+    for seed in range(len(format), len(format) + (6 if format == "fp32" else 2)):
+        case = random_case(seed, format, [1, 3][seed % 2])
+        expected = naive(case)
+        clear = expected.isfinite().all(dim=1)
+        compared += clear.sum()
+        torch.testing.assert_close(case.run("triton")[clear], expected[clear], atol=2e-5, rtol=2e-5, msg=f"{seed}")
+    assert compared
+
+
+@pytest.mark.parametrize("format", ["bf16", "int8"])
+def test_on_triton_bits_do_not_depend_on_other_tokens(format):
+    case = replace(random_case(1, format, 40), routing=Routing(3, 2), logits=torch.randn(40, 3), shared=None)
+    case = replace(case, weights=random_stacks(3, case.x.shape[1], 24, format), biases=[None, None])
+    whole = case.run("triton")
+    assert whole.isfinite().all()
+    for tokens in slice(0), slice(39, 40), slice(20, 27):
+        assert torch.equal(case.run("triton", tokens), whole[tokens]), tokens
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_bits_do_not_depend_on_other_tokens_or_on_threads(format, threads):
     for seed in seeds(8, format):
@@ -129,7 +158,7 @@ def test_bits_do_not_depend_on_other_tokens_or_on_threads(format, threads):
                 assert torch.equal(case.run("cpu", tokens), whole[tokens]), (seed, tokens)
 
 
-@both
+@everywhere
 def test_a_tie_goes_to_the_first_and_other_experts_have_no_effect(backend):
     case = replace(random_case(0, "fp32", 3), logits=torch.zeros(3, 8), routing=Routing(8, 2), shared=None)
     case = replace(case, weights=random_stacks(8, case.x.shape[1], 2, "fp32"), biases=[None, None])
@@ -138,7 +167,7 @@ def test_a_tie_goes_to_the_first_and_other_experts_have_no_effect(backend):
     torch.testing.assert_close(case.run(backend), naive(case))
 
 
-@both
+@everywhere
 def test_logits_that_are_not_numbers_spoil_only_their_token(backend):
     case = random_case(5, "int8", 3)
     clean = case.run(backend)

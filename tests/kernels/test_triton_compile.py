@@ -16,6 +16,7 @@ from tests.kernels.triton_step import Step, dynamic, export_step, step_inputs
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import INTERPRETED
+from lockstep.kernels.triton.tiles import TILES
 
 
 @pytest.fixture
@@ -60,7 +61,13 @@ def test_an_exported_step_serves_one_token(device):
 
 def test_inductor_traces_through_the_kernels(run_module):
     found = run_module("tests.kernels.triton_step", TORCHINDUCTOR_FORCE_DISABLE_CACHES="1")
-    layers = {"round": 3, "multiply": 6, "prepare": 2, "attend": 2, "merge": 2}
+    layers = {
+        "stage": 3,
+        "product": 3 * sum(most > 1 for most in TILES["quantized product"]),
+        "prepare": 2,
+        "attend": 2,
+        "merge": 2,
+    }
     sampler = {"survey": 1, "narrow": 2, "collect": 1, "settle": 1, "draw": 1, "finish": 1}
     assert Counter(found["launches"]) == layers | sampler
     assert found["generated"] == ["add", "add"], "nothing is copied, above all not the cache"
@@ -72,14 +79,15 @@ def test_inductor_traces_through_the_kernels(run_module):
 
 
 def test_kernels_compile_for_every_gpu_without_spills(run_module):
-    cases = ["sample 262", "decode Qwen3", "prefill Phi-3", "logits bf16", "embedding int6"]
-    cases += ["decode int4 4096", "decode q6_k 4096", "prefill int8 4096", "prefill q5_k 3072"]
+    cases = ["sample 262", "decode Qwen3", "prefill Phi-3", "embedding int6"]
+    cases += ["product bf16, gated, 1 x", "adapted bf16, 2048", "product q6_k, 16 x", "experts int4, 1 tokens"]
     usages = run_module("bench.triton_resources", "--json", "--case", *cases)
     kernels = {"survey", "narrow", "collect", "settle", "draw", "finish"}
-    kernels |= {"prepare", "attend", "merge", "round", "multiply", "dequantize", "project"}
+    kernels |= {"prepare", "attend", "merge", "stage", "product", "shrink", "embed", "route", "enlist", "combine"}
     for target in "sm_80", "sm_90", "sm_100", "gfx942":
         assert {usage["kernel"] for usage in usages if usage["target"] == target} == kernels
-    assert [usage for usage in usages if usage["spilled"] or usage["shared"] > 64 * 1024] == []
+    most_shared = {"gfx942": 64 * 1024}  # Otherwise it is the least that a GPU since Ampere has.
+    assert [use for use in usages if use["spilled"] or use["shared"] > most_shared.get(use["target"], 99 * 1024)] == []
 
 
 @pytest.mark.cuda

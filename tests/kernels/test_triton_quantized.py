@@ -1,5 +1,7 @@
 """The ops on quantised matrices against naive ones: on the GPU if there is one, otherwise interpreted."""
 
+import random
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,7 +14,8 @@ from tests.kernels.naive_formats import ROTATION, naive_product, random_quantize
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import INTERPRETED
-from lockstep.kernels.triton.quantized import round_activations
+from lockstep.kernels.triton.decoding import lookup_instructions
+from lockstep.kernels.triton.operands import stage
 
 DEVICE = "cpu" if INTERPRETED else "cuda"
 every_format = pytest.mark.parametrize("format", SCHEMES)
@@ -38,8 +41,8 @@ def check_product(x, outputs, format):
 
 
 @every_format
-@pytest.mark.parametrize(("rows", "outputs", "columns"), [(3, 33, 530), (17, 7, 70)])
-def test_both_tiles_with_a_partial_block(rows, outputs, columns, format):
+@pytest.mark.parametrize(("rows", "outputs", "columns"), [(1, 20, 530), (3, 33, 300), (17, 7, 70)])
+def test_every_tile_with_a_partial_block(rows, outputs, columns, format):
     check_product(torch.randn(rows, columns), outputs, format)
 
 
@@ -52,9 +55,9 @@ def test_odd_sizes(rows, outputs, columns, format):
 @every_kind_of_group
 def test_activations_are_rounded_with_the_bits_of_the_definition(format):
     x = torch.randn(40, 1000) * torch.randn(40, 1000).exp()
-    levels, scales, _ = round_activations(x.to(DEVICE), SCHEMES[format])
+    levels, scales, _ = stage(x.to(DEVICE), None, SCHEMES[format])
     groups, expected_scales = scaled_groups(x, format)
-    assert torch.equal(levels.cpu().float(), groups.round())
+    assert torch.equal(levels.cpu().float(), groups.round().flatten(1))
     assert torch.equal(scales.cpu(), expected_scales[..., 0])
 
 
@@ -96,3 +99,28 @@ def test_powers_of_two_down_to_the_smallest():
     ones = Quantized(torch.full((1, 5 * 16), 0x11, dtype=torch.uint8), powers)
     actual = embed(matrix_of(ones, 5 * 32, "mxfp4"), torch.tensor([0], device=DEVICE)).cpu()
     assert torch.equal(actual.double(), 2 ** (powers.double() - 128).repeat_interleave(32, dim=1))
+
+
+def run_ptx(code, word):
+    """The two outputs of some PTX, by the definitions of its four instructions in NVIDIA's manual."""
+
+    def permute(low, high, selector):
+        assert not selector & 0x8888, "a nibble's top bit asks for a sign, not for a byte"
+        source = (low | high << 32).to_bytes(8, "little")
+        return int.from_bytes(bytes(source[selector >> shift & 7] for shift in range(0, 16, 4)), "little")
+
+    operations = {"and.b32": int.__and__, "or.b32": int.__or__, "shr.u32": int.__rshift__, "prmt.b32": permute}
+    registers = {"$2": word}
+    for statement in code.strip("{ };").split(";")[1:]:
+        name, target, *sources = statement.replace(",", " ").split()
+        registers[target] = operations[name](*(int(s, 0) if s[0].isdigit() else registers[s] for s in sources))
+    return registers["$0"], registers["$1"]
+
+
+@pytest.mark.parametrize("format", [name for name, scheme in SCHEMES.items() if scheme.table])
+def test_the_ptx_that_the_interpreter_cannot_run_looks_up_every_level(format):
+    scheme, rng = SCHEMES[format], random.Random(0)
+    code = lookup_instructions(*scheme.table)
+    for word in (rng.randbytes(4) for _ in range(300)):
+        for shift, found in zip((0, 4), run_ptx(code, int.from_bytes(word, "little")), strict=True):
+            assert found.to_bytes(4, "little") == bytes(scheme.levels[byte >> shift & 15] & 255 for byte in word)

@@ -7,21 +7,35 @@ prints what it found as JSON. Nothing is launched.
 import contextlib
 import json
 import re
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 
 from lockstep.kernels.ops.attention import Heads, attention
+from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.sample import sample
+
+
+class Weights(NamedTuple):
+    """As much of a `Matrix` as `linear` needs, from a step's inputs."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    steps: torch.Tensor | None
+    format: str
+    columns: int = 64
+    backend: str = "triton"
+    invariant: bool = True
 
 
 class Step(torch.nn.Module):
     def forward(self, x, places, settings, counters, keys, values, tables, codes, scales, steps):
         """The same bytes serve as two formats: one with a table, and one with steps and floors."""
         for layer in range(2):
-            qkv = torch.ops.lockstep.triton_quantized_product(x, codes[:128], scales[:128], None, "iq4_nl")
+            qkv = linear(x, Weights(codes[:128], scales[:128], None, "iq4_nl"))
             x = x + attention(qkv, keys, values, tables, layer, places, Heads(4, 16, 0.25), backend="triton")
-        logits = torch.ops.lockstep.triton_quantized_product(x, codes, scales, steps, "q4_k")
+        logits = linear(x, Weights(codes, scales, steps, "q4_k"))
         return tuple(sample(logits, settings, counters, backend="triton"))
 
 

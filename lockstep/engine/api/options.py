@@ -72,6 +72,7 @@ class LoadOptions:
     prefill_chunk: int | None = setting(
         None, _count, "The most prompt tokens in one step: 256 on a CPU and 2048 on a GPU, if unset."
     )
+    invariant: bool = setting(True, flag, "On a GPU, keep results exact in any batch. Off, the vendor's products run.")
     tensor_parallel: bool = setting(False, flag, "Split the model over the ranks of torchrun.")
 
     def __post_init__(self) -> None:

@@ -29,7 +29,8 @@ def trusted(
         ]
     fault = shared_cause(next((each.fault for each in found if each.fault), None), "the check of the kernels", ranks)
     if fault is None:
-        if found[0].variance:  # A draft model only guesses, so its bits change no result.
+        # A draft model only guesses, so its bits change no result.
+        if found[0].variance and models[0].storage.invariant:
             warnings.warn(f"Results may depend on the batch on this GPU, because {found[0].variance}", stacklevel=2)
         return models
     if not may_fall_back or not _still_works(models[0].device):

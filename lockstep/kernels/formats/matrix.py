@@ -29,8 +29,9 @@ class Matrix(nn.Module):
     scales: Tensor | None
     steps: Tensor | None
 
-    def __init__(self, rows: int, columns: int, format: str, backend: Backend) -> None:
+    def __init__(self, rows: int, columns: int, format: str, backend: Backend, invariant: bool = True) -> None:
         super().__init__()
+        self.invariant = invariant  # If False, the Triton back end leaves a dense product to the vendor's library.
         self.rows, self.columns, self.format, self.backend = rows, columns, format, backend
         self.spare_bytes = 0  # How much of `data` is empty after `pack`.
         layout = SCHEMES[format].layout(columns) if format in SCHEMES else {"codes": (columns, DENSE_FORMATS[format])}
@@ -143,9 +144,9 @@ def _panel_rows(format: str) -> int:
     return _PANEL if format in SCHEMES else _STRIP
 
 
-def new_matrix(rows: int, columns: int, format: str, backend: Backend) -> Matrix:
+def new_matrix(rows: int, columns: int, format: str, backend: Backend, invariant: bool = True) -> Matrix:
     """A matrix without memory, in the layout that `backend` reads."""
-    return PanelMatrix(rows, columns, format) if backend == "cpu" else Matrix(rows, columns, format, backend)
+    return PanelMatrix(rows, columns, format) if backend == "cpu" else Matrix(rows, columns, format, backend, invariant)
 
 
 @declare("cpu_interleave(Tensor(a!) target, Tensor values, int first_row, int row_step) -> Tensor")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lockstep.kernels.formats.matrix import DENSE_FORMATS
-from lockstep.kernels.library import Backend, declare, library
+from lockstep.kernels.library import declare, library
 from lockstep.support.sizes import round_up
 
 NO_ADAPTER = -1  # This is the slot of a row that has none.
@@ -58,6 +58,13 @@ def operands(adapters: Adapters | None) -> tuple[Tensor | None, Tensor | None, T
     return (adapters.slots, adapters.table, adapters.weights, adapters.site) if adapters else (None, None, None, 0)
 
 
+def triton_operands(adapters: Adapters | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, int, int]:
+    """The arguments by which a Triton op is given adapters."""
+    if adapters is None:
+        return None, None, None, 0, 0
+    return adapters.slots, adapters.table, adapters.in_use, adapters.site, adapters.max_rank
+
+
 def pack_term(scales: Tensor, a: Tensor, b: Tensor, first_output: int) -> tuple[Term, Tensor]:
     """A term at offset 0, and its bytes. `a` is `[rank * step, inputs]`, and `b` is `[outputs, rank]` of its type."""
     (first_panel, lead), rank = divmod(first_output, PANEL), b.shape[1]
@@ -69,15 +76,12 @@ def pack_term(scales: Tensor, a: Tensor, b: Tensor, first_output: int) -> tuple[
     return term, torch.cat([array.contiguous().flatten().view(torch.uint8) for array in arrays])
 
 
-def adapt(y: Tensor, x: Tensor, adapters: Adapters | None, backend: Backend) -> Tensor:
-    """`y` plus the updates for `x`, which is `[rows, inputs]` or ids. The CPU back end does this inside its ops."""
+def adapt(y: Tensor, x: Tensor, adapters: Adapters | None) -> Tensor:
+    """`y` plus the updates for `x`, which is `[rows, inputs]` or ids. The other back ends do this inside their ops."""
     if adapters is None:
         return y
-    slots, table, weights, in_use, max_rank, site = adapters
-    if backend == "triton":
-        update = torch.ops.lockstep.triton_updates.default(x, slots, table, in_use, site, y.shape[1], max_rank)
-    else:
-        update = torch.ops.lockstep.updates.default(x, slots, table, weights, in_use, site, y.shape[1])
+    slots, table, weights, in_use, _, site = adapters
+    update = torch.ops.lockstep.updates.default(x, slots, table, weights, in_use, site, y.shape[1])
     return torch.where(slots[:, None] == NO_ADAPTER, y, y + update)
 
 

@@ -49,9 +49,9 @@ def experts(
 
     `shared` is the output of an expert that serves every token. `logits` `[tokens, experts]` then has one more
     column, whose sigmoid is that one's weight. A `clamp` (limit, slope) whose limit is not 0 replaces the activation
-    with gpt-oss's. On the CPU back end a token's result does not depend on the other tokens.
+    with gpt-oss's. Except in the reference, a token's result does not depend on the other tokens.
     """
-    op = torch.ops.lockstep.cpu_experts if up.backend == "cpu" else torch.ops.lockstep.reference_experts
+    op = getattr(torch.ops.lockstep, f"{up.backend}_experts")
     return call(
         op.default,
         x, *(norm or (None, None, 0.0)), logits, *routing, *up.operands(), up_bias, *down.operands(), down_bias,
@@ -88,9 +88,9 @@ class _Stack(NamedTuple):
     rows: int
     bias: Tensor | None
 
-    def multiply(self, x: Tensor, expert: Tensor, experts: int) -> Tensor:
+    def multiply(self, x: Tensor, expert: int, experts: int) -> Tensor:
         def own(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(0, (experts, -1))[expert][0]
+            return tensor.unflatten(0, (experts, -1))[expert]
 
         if self.scales is None:
             y = x @ own(self.data).float().T
@@ -103,31 +103,30 @@ class _Stack(NamedTuple):
 def _reference(
     x: Tensor, norm_weight: Tensor | None, norm_bias: Tensor | None, eps: float, logits: Tensor, *rest: Any
 ) -> Tensor:
-    """It reads nothing back to the host, so a CUDA graph can hold it. For that, an expert takes all the tokens."""
     routing, up, down = Routing(*rest[:6]), _Stack(*rest[6:12]), _Stack(*rest[12:18])
     _, activation, limit, slope, shared, scale, residual = rest[18:]
     if norm_weight is not None:
         x = normalize(x, Norm(norm_weight, norm_bias, eps), backend="reference")
     is_chosen, weights = route(logits[:, : routing.experts], routing)
     total = torch.zeros_like(x) if shared is None else logits[:, -1:].sigmoid() * shared
-    used_first = is_chosen.any(dim=0).int().argsort(descending=True, stable=True)
-    for expert in used_first[: len(x) * routing.chosen, None]:
-        hidden = activate(up.multiply(x, expert, routing.experts), list(ACTIVATIONS)[activation], (limit, slope))
-        total += (weights[:, expert] * down.multiply(hidden, expert, routing.experts)).where(is_chosen[:, expert], 0)
+    for expert in is_chosen.any(dim=0).nonzero()[:, 0].tolist():
+        own = is_chosen[:, expert]
+        hidden = activate(up.multiply(x[own], expert, routing.experts), list(ACTIVATIONS)[activation], (limit, slope))
+        total[own] += weights[own, expert, None] * down.multiply(hidden, expert, routing.experts)
     return total * scale if residual is None else residual + total * scale
 
 
-def _experts_shape(x: Tensor, *_: object) -> Tensor:
+def experts_shape(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
 _STACK = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_extras, int {0}_format, int {0}_rows, Tensor? {0}_bias"
-_ARGUMENTS = (
+ARGUMENTS = (
     "(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor logits, int experts, int chosen,"
     " bool sigmoid, bool normalized, Tensor? preferences, Tensor? expert_scales,"
     f" {_STACK.format('up')}, {_STACK.format('down')}, int hidden, int activation, float limit, float slope,"
     " Tensor? shared, float scale, Tensor? residual) -> Tensor"
 )
-declare("cpu_experts" + _ARGUMENTS)(_experts_shape)
-declare("reference_experts" + _ARGUMENTS)(_experts_shape)
+declare("cpu_experts" + ARGUMENTS)(experts_shape)
+declare("reference_experts" + ARGUMENTS)(experts_shape)
 library.impl("reference_experts", _reference, "CompositeExplicitAutograd")

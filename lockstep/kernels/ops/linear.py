@@ -10,7 +10,7 @@ from torch.nn import functional
 from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
 from lockstep.kernels.formats.quantized import SCHEMES, Quantized, multiply
 from lockstep.kernels.library import call, declare
-from lockstep.kernels.ops.adapters import Adapters, adapt, operands
+from lockstep.kernels.ops.adapters import Adapters, adapt, operands, triton_operands
 from lockstep.kernels.ops.norm import Norm, normalize
 
 # They are in the order of `Activation` in csrc/kernels.h.
@@ -43,8 +43,9 @@ def linear(
     """`residual + scale * times * softcap(activation(norm(x) @ matrix.T + bias))`, all float32 `[rows, width]`.
 
     If `gated`, the matrix's rows alternate between gate and value, and the result is half as wide:
-    `activation(gate) * value`. On the CPU back end a row's result does not depend on the other rows.
-    A GPU rounds the product to a 16-bit matrix's type unless it must be `precise`, as logits must.
+    `activation(gate) * value`. Except in the reference, a row's result does not depend on the other rows. A GPU rounds
+    the input to a 16-bit matrix's type. A matrix that is not `invariant` goes to the vendor's product, which rounds
+    the result too, unless that must be `precise`, as logits must.
     The updates of `adapters` are added to the product, before the bias.
     """
     if x.shape[-1] != matrix.columns:
@@ -55,9 +56,14 @@ def linear(
             x, *matrix.operands(), *(norm or (None, None, 0.0)),
             bias, ACTIVATION_CODES[activation], gated, softcap, residual, scale, times, *operands(adapters),
         )  # fmt: skip
+    if matrix.backend == "triton":
+        return torch.ops.lockstep.triton_linear.default(
+            x, matrix.data, matrix.scales, matrix.steps, matrix.format, gated, matrix.invariant or precise,
+            *(norm or (None, None, 0.0)), bias, activation, softcap, residual, scale, times, *triton_operands(adapters),
+        )  # fmt: skip
     if norm is not None:
         x = normalize(x, norm, backend="reference")
-    y = adapt(_product(x, matrix, precise), x, adapters, matrix.backend)
+    y = adapt(_product(x, matrix, precise), x, adapters)
     if bias is not None:
         y = y + bias
     activate = ACTIVATIONS[activation]
@@ -73,17 +79,10 @@ def linear(
 
 def _product(x: Tensor, matrix: Matrix, precise: bool) -> Tensor:
     if matrix.scales is None:
-        if precise and matrix.backend == "triton" and matrix.data.dtype != torch.float32:
-            return torch.ops.lockstep.triton_dense_product.default(x, matrix.data)
-        # A GPU multiplies in the weights' own type, and the interpreted back end rehearses that. Otherwise a CPU
-        # would be slower for it, as well as less exact.
-        narrow = (x.is_cuda or matrix.backend == "triton") and not precise
-        dtype = matrix.data.dtype if narrow else torch.float32
+        # A GPU multiplies in the weights' own type. A CPU would be slower for it, as well as less exact.
+        dtype = matrix.data.dtype if x.is_cuda and not precise else torch.float32
         return functional.linear(x.to(dtype), matrix.data.to(dtype)).float()
-    quantized = Quantized(matrix.data, matrix.scales, matrix.steps)
-    if matrix.backend == "triton":
-        return torch.ops.lockstep.triton_quantized_product.default(x, *quantized, matrix.format)
-    return multiply(x, quantized, SCHEMES[matrix.format])
+    return multiply(x, Quantized(matrix.data, matrix.scales, matrix.steps), SCHEMES[matrix.format])
 
 
 @declare(

@@ -6,7 +6,7 @@ from torch import Tensor
 from lockstep.kernels.formats.matrix import Matrix, PanelMatrix
 from lockstep.kernels.formats.quantized import SCHEMES, Quantized, dequantize
 from lockstep.kernels.library import Backend, call, declare
-from lockstep.kernels.ops.adapters import Adapters, adapt, operands
+from lockstep.kernels.ops.adapters import Adapters, adapt, operands, triton_operands
 
 
 def embed(
@@ -16,16 +16,17 @@ def embed(
     if isinstance(matrix, PanelMatrix):
         op = torch.ops.lockstep.cpu_embed.default
         return call(op, ids, *matrix.operands(), matrix.columns, scale, residual, *operands(adapters))
-    rows = adapt(_rows(matrix, ids), ids, adapters, matrix.backend) * scale
+    if matrix.backend == "triton":
+        weights = matrix.data, matrix.scales, matrix.steps, matrix.format
+        op = torch.ops.lockstep.triton_embed.default
+        return op(ids, matrix.columns, *weights, scale, residual, *triton_operands(adapters))
+    rows = adapt(_rows(matrix, ids), ids, adapters) * scale
     return rows if residual is None else residual + rows
 
 
 def _rows(matrix: Matrix, ids: Tensor) -> Tensor:
     if matrix.scales is None:
         return matrix.data.index_select(0, ids).float()
-    if matrix.backend == "triton":
-        op = torch.ops.lockstep.triton_quantized_rows.default
-        return op(ids, matrix.data, matrix.scales, matrix.steps, matrix.format, matrix.columns)
     steps = None if matrix.steps is None else matrix.steps.index_select(0, ids)
     quantized = Quantized(matrix.data.index_select(0, ids), matrix.scales.index_select(0, ids), steps)
     return dequantize(quantized, SCHEMES[matrix.format], matrix.columns)

@@ -1,85 +1,120 @@
 """The updates of LoRA adapters, which `kernels.ops.adapters` describes. Their weights are float32 here.
 
-Each program serves one row, so that a row's result does not depend on the others. A term's fields are, by their
-places: 0 address, 2 inputs, 3 rank, 4 step, 5 first panel and 6 panels.
+`shrink` is a launch that multiplies each row by its adapter's A. The product's own kernel then adds B's part.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from lockstep.kernels.ops.adapters import PANEL
-from lockstep.kernels.triton.ops import INTERPRETED, operator, wrap_triton
-from lockstep.support.sizes import divide_up, round_up
+from lockstep.kernels.ops.adapters import NO_ADAPTER, PANEL, Term
+from lockstep.kernels.ops.norm import Norm
+from lockstep.kernels.triton.arithmetic import add_product, ordered_sum, round_to
+from lockstep.kernels.triton.operands import open_rows, read_rows
+from lockstep.kernels.triton.ops import wrap_triton
+from lockstep.support.sizes import round_up
 
-_STEP = 512 if INTERPRETED else 256  # So many inputs, or outputs, are taken at once.
+_NO_ADAPTER, _PANEL, _FIELDS = map(tl.constexpr, (NO_ADAPTER, PANEL, len(Term._fields)))
+_ADDRESS, _INPUTS, _RANK, _STEP, _FIRST_PANEL, _PANELS = (
+    tl.constexpr(Term._fields.index(name)) for name in ("offset", "inputs", "rank", "step", "first_panel", "panels")
+)
+_LANES = tl.constexpr(256)  # A row's inputs are summed in so many lanes.
+
+
+@triton.jit
+def _open_term(term: tl.tensor) -> tuple[tl.tensor, ...]:
+    """`Term.hidden`, and the addresses of the scales, A and B."""
+    width = (tl.load(term + _RANK) * tl.load(term + _STEP) + (_PANEL - 1)) // _PANEL * _PANEL
+    scales = tl.load(term + _ADDRESS).to(tl.pointer_type(tl.float32))
+    return width, scales, scales + width, scales + width * (1 + tl.load(term + _INPUTS))
 
 
 @triton.jit(do_not_specialize=["site"])
 def _shrink(
-    x: tl.tensor, slots: tl.tensor, table: tl.tensor, hidden: tl.tensor, site: tl.tensor, SITES: tl.constexpr,
-    TERMS: tl.constexpr, INPUTS: tl.constexpr, HIDDEN: tl.constexpr, STEP: tl.constexpr,
+    x: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor, slots: tl.tensor, table: tl.tensor, hidden: tl.tensor,
+    site: tl.tensor, COLUMNS: tl.constexpr, EPS: tl.constexpr, SITES: tl.constexpr, TERMS: tl.constexpr,
+    HIDDEN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Multiplies a row by one panel of one term's A. If `INPUTS` is 0, `x` holds ids."""
-    row, number, first = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2).to(tl.int64) * 16
-    slot, lanes = tl.load(slots + row), tl.arange(0, 16)
-    if slot >= 0:
-        term = table + ((slot * SITES + site) * TERMS + number) * 7
-        width = (tl.load(term + 3) * tl.load(term + 4) + 15) // 16 * 16
+    """Multiplies a row by one panel of one term's A. If `COLUMNS` is 0, `x` holds ids."""
+    row, number, first = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2).to(tl.int64) * _PANEL
+    slot, own = tl.load(slots + row), tl.arange(0, _PANEL)[:, None]
+    if slot != _NO_ADAPTER:
+        width, scales, a, _ = _open_term(table + ((slot * SITES + site) * TERMS + number) * _FIELDS)
         if first < width:
-            scales = tl.load(term).to(tl.pointer_type(tl.float32))
-            panel = scales + width + first * tl.load(term + 2)
-            if INPUTS == 0:
-                totals = tl.load(panel + tl.load(x + row) * 16 + lanes)
+            if COLUMNS == 0:
+                inputs = tl.load(table + ((slot * SITES + site) * TERMS + number) * _FIELDS + _INPUTS)
+                sums = tl.load(a + first * inputs + tl.load(x + row) * _PANEL + own)
             else:
-                totals = tl.full((16,), 0, tl.float32)
-                for start in range(0, INPUTS, STEP):
-                    columns = start + tl.arange(0, STEP)[:, None]
-                    values = tl.load(x + row * INPUTS + columns, columns < INPUTS, 0.0)
-                    totals += tl.sum(values * tl.load(panel + columns * 16 + lanes[None, :], columns < INPUTS, 0.0), 0)
-            tl.store(hidden + (row * TERMS + number) * HIDDEN + first + lanes, totals * tl.load(scales + first + lanes))
+                zero = tl.full((1, 1), 0, tl.int64)
+                source = open_rows(x + row * COLUMNS + zero, zero == 0, norm_weight, norm_bias, COLUMNS, EPS)
+                totals = tl.full((_PANEL, _LANES), 0, tl.float32)
+                for start in range(0, COLUMNS, _LANES):
+                    columns = start + tl.arange(0, _LANES)[None, :]
+                    weights = tl.load(a + first * COLUMNS + columns * _PANEL + own, columns < COLUMNS, 0.0)
+                    totals = tl.fma(read_rows(source, norm_weight, norm_bias, start, _LANES, COLUMNS), weights, totals)
+                sums = ordered_sum(totals)
+            tl.store(hidden + (row * TERMS + number) * HIDDEN + first + own, sums * tl.load(scales + first + own))
 
 
-@triton.jit(do_not_specialize=["site"])
-def _expand(
-    hidden: tl.tensor, slots: tl.tensor, table: tl.tensor, y: tl.tensor, site: tl.tensor, SITES: tl.constexpr,
-    TERMS: tl.constexpr, HIDDEN: tl.constexpr, STEP: tl.constexpr, OUTPUTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Sums every term's B for some outputs of a row."""
-    row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * STEP + tl.arange(0, STEP)
-    slot = tl.load(slots + row)
-    if slot >= 0:
-        totals = tl.full((STEP,), 0, tl.float32)
+@triton.jit
+def add_updates(
+    totals: tl.tensor, rows: tl.tensor, present: tl.tensor, outputs: tl.tensor, slots: tl.tensor, table: tl.tensor,
+    hidden: tl.tensor, site: tl.tensor, SITES: tl.constexpr, TERMS: tl.constexpr, HIDDEN: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Add B's part to a tile, for one adapter after another. The factors are rounded to `DTYPE`."""
+    own = tl.load(slots + rows, present, _NO_ADAPTER)
+    slot = tl.max(own)
+    while slot != _NO_ADAPTER:
         for number in range(TERMS):
-            term = table + ((slot * SITES + site) * TERMS + number) * 7
-            rank, step, panels = tl.load(term + 3), tl.load(term + 4), outputs // 16 - tl.load(term + 5)
-            width, inside = (rank * step + 15) // 16 * 16, (panels >= 0) & (panels < tl.load(term + 6))
-            b = tl.load(term).to(tl.pointer_type(tl.float32)) + width * (1 + tl.load(term + 2))
-            b = b + panels * rank * 16 + outputs % 16
-            own, k = hidden + (row * TERMS + number) * HIDDEN + (outputs & (step - 1)), rank * 0
-            while k < rank:
-                totals += tl.load(own + k * step, inside, 0.0) * tl.load(b + k * 16, inside, 0.0)
-                k += 1
-        tl.store(y + row * OUTPUTS + outputs, totals, outputs < OUTPUTS)
+            term = table + ((slot * SITES + site) * TERMS + number) * _FIELDS
+            width, _, _, b = _open_term(term)
+            rank, step, panels = tl.load(term + _RANK), tl.load(term + _STEP), outputs // _PANEL
+            panels -= tl.load(term + _FIRST_PANEL)
+            inside = (panels >= 0) & (panels < tl.load(term + _PANELS))
+            first = tl.where(tl.max(inside.to(tl.int32)) > 0, 0, width)
+            while first < width:
+                across, down = first + tl.arange(0, _PANEL)[None, :], first + tl.arange(0, _PANEL)[:, None]
+                left = tl.load(hidden + (rows * TERMS + number) * HIDDEN + across, own == slot, 0.0)
+                is_used = inside & (down < rank * step) & ((down ^ outputs) & (step - 1) == 0)
+                right = tl.load(b + (panels * rank + (down >> (step - 1))) * _PANEL + outputs % _PANEL, is_used, 0.0)
+                part = add_product(round_to(left, DTYPE), round_to(right, DTYPE), tl.full(totals.shape, 0, tl.float32))
+                totals = tl.where((own == slot) & inside, totals + part, totals)
+                first += _PANEL
+        slot = tl.max(tl.where(own < slot, own, _NO_ADAPTER))
+    return totals
 
 
-def _output(x: Tensor, *arguments: int) -> Tensor:
-    return x.new_empty(x.shape[0], arguments[-2], dtype=torch.float32)
+class Updates(NamedTuple):
+    """A kernel's arguments for `add_updates`."""
+
+    slots: Tensor | None = None
+    table: Tensor | None = None
+    hidden: Tensor | None = None
+    site: int = 0
+    SITES: int = 0
+    TERMS: int = 0
+    HIDDEN: int = 0
 
 
-@operator(
-    "triton_updates",
-    "(Tensor x, Tensor slots, Tensor table, Tensor in_use, int site, int outputs, int max_rank) -> Tensor",
-    _output,
-)
-def updates(x: Tensor, slots: Tensor, table: Tensor, in_use: Tensor, site: int, outputs: int, max_rank: int) -> Tensor:
-    """The result's rows are left unwritten where they have no adapter."""
-    x, y = x.contiguous(), _output(x, outputs, max_rank)
-    rows, terms, width = x.shape[0] * torch.sym_min(1, in_use.shape[0]), int(table.shape[2]), round_up(2 * max_rank, 16)
-    hidden = y.new_empty(x.shape[0], terms, width)
-    sizes = {"SITES": int(table.shape[1]), "TERMS": terms, "HIDDEN": int(width), "STEP": _STEP}
-    inputs = int(x.shape[1]) if x.ndim == 2 else 0
-    wrap_triton(_shrink)[rows, terms, width // PANEL](x, slots, table, hidden, site, **sizes, INPUTS=inputs)
-    wrap_triton(_expand)[rows, divide_up(outputs, _STEP)](hidden, slots, table, y, site, **sizes, OUTPUTS=int(outputs))
-    return y
+NO_UPDATES = Updates()
+
+
+def shrink(
+    x: Tensor, norm: Norm | None, slots: Tensor | None, table: Tensor | None, in_use: Tensor | None, site: int,
+    max_rank: int,
+) -> Updates:  # fmt: skip
+    """`x` is `[rows, inputs]` or ids. A pass without adapters launches nothing here."""
+    if slots is None or table is None or in_use is None or statically_known_true(in_use.shape[0] == 0):
+        return NO_UPDATES
+    sites, terms, width = int(table.shape[1]), int(table.shape[2]), round_up(2 * int(max_rank), PANEL)
+    hidden = x.new_empty(x.shape[0], terms, width, dtype=torch.float32)
+    updates, (weight, bias, eps) = Updates(slots, table, hidden, site, sites, terms, width), norm or (None, None, 0.0)
+    wrap_triton(_shrink)[x.shape[0] * torch.sym_min(1, in_use.shape[0]), terms, width // PANEL](
+        x, weight, bias, COLUMNS=int(x.shape[1]) if x.ndim == 2 else 0, EPS=float(eps), **updates._asdict()
+    )
+    return updates

@@ -1,4 +1,4 @@
-"""Some rows of a quantised matrix, decoded in one launch. PyTorch would take dozens to undo the rotation."""
+"""`kernels.ops.lookup.embed` for every format, in one launch."""
 
 import torch
 import triton
@@ -6,55 +6,67 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.formats.quantized import SCHEMES
+from lockstep.kernels.triton.adapters import add_updates, shrink
 from lockstep.kernels.triton.decoding import constants_of, load_factors, load_levels
-from lockstep.kernels.triton.ops import operator, wrap_triton
+from lockstep.kernels.triton.ops import INTERPRETED, contiguous, operator, wrap_triton
 from lockstep.kernels.triton.rotation import rotate_back
 from lockstep.support.sizes import divide_up
 
-_COLUMNS_AT_ONCE = 512
+_ROWS, _OUTPUTS = 64 if INTERPRETED else 1, 512
 
 
-@triton.jit
-def _dequantize(
-    ids: tl.tensor, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, y: tl.tensor,
-    ROW_COUNT: tl.constexpr, COLUMNS: tl.constexpr,
+@triton.jit(do_not_specialize=["token_count", "site"])
+def _embed(
+    ids: tl.tensor, data: tl.tensor, scales: tl.tensor, steps: tl.tensor, residual: tl.tensor, y: tl.tensor,
+    token_count: tl.tensor, slots: tl.tensor, table: tl.tensor, hidden: tl.tensor, site: tl.tensor,
+    ROW_COUNT: tl.constexpr, COLUMNS: tl.constexpr, SCALE: tl.constexpr,
     WIDTH: tl.constexpr, BITS: tl.constexpr, OFFSET: tl.constexpr, LOW_TABLE: tl.constexpr, HIGH_TABLE: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr, FLOORS: tl.constexpr, ROTATED: tl.constexpr, AT_ONCE: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, FLOORS: tl.constexpr, ROTATED: tl.constexpr, PTX: tl.constexpr,
+    SITES: tl.constexpr, TERMS: tl.constexpr, HIDDEN: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Decode `AT_ONCE` groups of one token's row."""
-    token, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * (AT_ONCE * GROUP)
-    wanted = tl.load(ids + token + tl.full((1, 1), 0, tl.int64))
-    row = tl.minimum(tl.maximum(wanted, 0), ROW_COUNT - 1)
-    groups = start // GROUP + tl.arange(0, AT_ONCE)[:, None]
-    levels = load_levels(codes, row, start, AT_ONCE * GROUP, WIDTH, BITS, OFFSET, LOW_TABLE, HIGH_TABLE)
-    values = levels.reshape(AT_ONCE, GROUP).to(tl.float32)
-    values *= load_factors(scales, steps, row, groups, 0, WIDTH, GROUP, BLOCK, FLOORS)
-    if FLOORS:
-        values -= load_factors(scales, steps, row, groups, 1, WIDTH, GROUP, BLOCK, FLOORS)
-    if ROTATED:
-        values = rotate_back(values)
-    columns = groups * GROUP + tl.arange(0, GROUP)[None, :]
-    tl.store(y + token * COLUMNS + columns, tl.where(row == wanted, values, float("nan")), columns < COLUMNS)
+    tokens, start = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1) * OUTPUTS
+    columns, present = start + tl.arange(0, OUTPUTS)[None, :], tokens < token_count
+    wanted = tl.load(ids + tokens, present, 0)
+    rows = tl.minimum(tl.maximum(wanted, 0), ROW_COUNT - 1)
+    if scales is None:
+        values = tl.load(data + rows * COLUMNS + columns, columns < COLUMNS, 0.0).to(tl.float32)
+    else:
+        values = load_levels(data, rows, start, OUTPUTS, WIDTH, BITS, OFFSET, LOW_TABLE, HIGH_TABLE, False)
+        values, groups = values.to(tl.float32), columns // GROUP
+        floors = load_factors(scales, steps, rows, groups, 1, WIDTH, GROUP, BLOCK, FLOORS) if FLOORS else 0.0
+        values = tl.fma(values, load_factors(scales, steps, rows, groups, 0, WIDTH, GROUP, BLOCK, FLOORS), -floors)
+        if ROTATED:
+            values = rotate_back(values)
+    if slots is not None:
+        values = add_updates(
+            values, tokens, present, columns, slots, table, hidden, site, SITES, TERMS, HIDDEN, tl.float32
+        )
+    at, inside = tokens * COLUMNS + columns, present & (columns < COLUMNS)
+    values = values * SCALE if residual is None else tl.fma(values, SCALE, tl.load(residual + at, inside, 0.0))
+    tl.store(y + at, tl.where(rows == wanted, values, float("nan")), inside)
 
 
-def _output(ids: Tensor, codes: Tensor, scales: Tensor, steps: Tensor | None, format: str, columns: int) -> Tensor:
+def _output(ids: Tensor, columns: int, *_: object) -> Tensor:
     return ids.new_empty(ids.shape[0], columns, dtype=torch.float32)
 
 
 @operator(
-    "triton_quantized_rows",
-    "(Tensor ids, Tensor codes, Tensor scales, Tensor? steps, str format, int columns) -> Tensor",
+    "triton_embed",
+    "(Tensor ids, int columns, Tensor data, Tensor? scales, Tensor? steps, str format, float scale, Tensor? residual,"
+    " Tensor? slots, Tensor? table, Tensor? in_use, int site, int max_rank) -> Tensor",
     _output,
 )
-def quantized_rows(
-    ids: Tensor, codes: Tensor, scales: Tensor, steps: Tensor | None, format: str, columns: int
-) -> Tensor:
-    """Rows `ids` of `formats.quantized.dequantize`, with its bits. A row that the matrix lacks is NaN."""
-    scheme, columns = SCHEMES[format], int(columns)
-    matrix = codes.contiguous(), scales.contiguous(), None if steps is None else steps.contiguous()
-    y = _output(ids, *matrix, format, columns)
-    wrap_triton(_dequantize)[ids.shape[0], divide_up(columns, _COLUMNS_AT_ONCE)](
-        ids.contiguous(), *matrix, y, ROW_COUNT=int(codes.shape[0]), COLUMNS=columns, **constants_of(scheme, columns),
-        ROTATED=scheme.rotated, AT_ONCE=_COLUMNS_AT_ONCE // scheme.group,
+def embed(
+    ids: Tensor, columns: int, data: Tensor, scales: Tensor | None, steps: Tensor | None, format: str, scale: float,
+    residual: Tensor | None, slots: Tensor | None, table: Tensor | None, in_use: Tensor | None, site: int,
+    max_rank: int,
+) -> Tensor:  # fmt: skip
+    """A quantised row has the bits of `formats.quantized.dequantize`. A row that the matrix lacks is NaN."""
+    ids, columns, tokens = ids.contiguous(), int(columns), ids.shape[0]
+    y, updates = _output(ids, columns), shrink(ids, None, slots, table, in_use, site, max_rank)
+    wrap_triton(_embed)[divide_up(tokens, _ROWS), divide_up(columns, _OUTPUTS)](
+        ids, *contiguous(data, scales, steps, residual), y, tokens, ROW_COUNT=int(data.shape[0]), COLUMNS=columns,
+        SCALE=float(scale), **constants_of(SCHEMES.get(format, data.dtype), columns), **updates._asdict(), ROWS=_ROWS,
+        OUTPUTS=_OUTPUTS,
     )  # fmt: skip
     return y

@@ -72,6 +72,15 @@ def tiles_by_rows(rows: int, limit: int, few: Tile, many: Tile) -> Iterator[tupl
             yield tile, chosen
 
 
+def contiguous(*tensors: torch.Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def targets_nvidia() -> bool:
+    """Whether kernels may hold PTX."""
+    return not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
+
+
 def power_of_two(size: int) -> int:
     """The smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()

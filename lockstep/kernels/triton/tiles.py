@@ -15,9 +15,33 @@ Tile = dict[str, int]
 ANY = sys.maxsize
 
 TILES: dict[str, dict[int, Tile]] = {
-    # The products.
-    #
-    #
+    # The products. `STAGED` rounds the rows in a launch of their own, and a quantised `STEP` counts groups.
+    "16-bit product": {
+        4: {"ROWS": 4, "OUTPUTS": 16, "STEP": 256, "num_warps": 2, "num_stages": 4},
+        16: {"ROWS": 16, "OUTPUTS": 16, "STEP": 128, "num_warps": 2, "num_stages": 5},
+        128: {"ROWS": 32, "OUTPUTS": 32, "STEP": 128, "STAGED": 1, "num_warps": 4, "num_stages": 4},
+        ANY: {"ROWS": 64, "OUTPUTS": 128, "STEP": 64, "STAGED": 1, "num_warps": 4, "num_stages": 3},
+    },
+    "wide 16-bit product": {
+        4: {"ROWS": 4, "OUTPUTS": 32, "STEP": 256, "num_warps": 4, "num_stages": 4},
+        16: {"ROWS": 16, "OUTPUTS": 32, "STEP": 128, "num_warps": 4, "num_stages": 4},
+        128: {"ROWS": 32, "OUTPUTS": 32, "STEP": 128, "STAGED": 1, "num_warps": 4, "num_stages": 4},
+        ANY: {"ROWS": 128, "OUTPUTS": 128, "STEP": 64, "STAGED": 1, "num_warps": 8, "num_stages": 3},
+    },
+    "float32 product": {
+        16: {"ROWS": 4, "OUTPUTS": 32, "STEP": 64, "num_warps": 4, "num_stages": 4},
+        ANY: {"ROWS": 32, "OUTPUTS": 64, "STEP": 16, "STAGED": 1, "num_warps": 4, "num_stages": 3},
+    },
+    "quantized product": {
+        1: {"ROWS": 1, "OUTPUTS": 16, "STEP": 8, "num_warps": 4, "num_stages": 4},
+        16: {"ROWS": 4, "OUTPUTS": 16, "STEP": 4, "num_warps": 4, "num_stages": 4},
+        ANY: {"ROWS": 32, "OUTPUTS": 64, "STEP": 1, "STAGED": 1, "num_warps": 4, "num_stages": 4},
+    },
+    "wide quantized product": {
+        1: {"ROWS": 1, "OUTPUTS": 32, "STEP": 8, "num_warps": 4, "num_stages": 4},
+        16: {"ROWS": 4, "OUTPUTS": 32, "STEP": 4, "num_warps": 4, "num_stages": 4},
+        ANY: {"ROWS": 64, "OUTPUTS": 128, "STEP": 1, "STAGED": 1, "num_warps": 8, "num_stages": 4},
+    },
     # Attention.
     #
     #
@@ -33,6 +57,7 @@ def tiles(entry: str, rows: int) -> Iterator[tuple[Tile, int]]:
     reached = 1
     for most, tile in TILES[entry].items():
         beyond = 0 if most == ANY else torch.sym_min(1, rows // (most + 1))
+        # Tracing takes a size for at least 2. So a band that is left out hands its rows to the next one.
         if not statically_known_true(reached - beyond == 0):
             yield tile, reached - beyond
-        reached = beyond
+            reached = beyond

@@ -40,6 +40,7 @@ class Storage:
     weights: str = "fp32"
     # Each is the name of a part, such as "blocks.3.down", and its format. The first expert speaks for its stack.
     exceptions: tuple[tuple[str, str], ...] = ()
+    invariant: bool = True  # See `Matrix`.
 
     def format_of(self, name: str) -> str:
         return self._formats.get(name, self.weights)
@@ -153,7 +154,7 @@ class Builder:
         return self.storage.format_of(self.prefix + name)
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        return new_matrix(rows, columns, self.format_of(name), self.storage.backend)
+        return new_matrix(rows, columns, self.format_of(name), self.storage.backend, self.storage.invariant)
 
     def project(
         self, outputs: Mapping[str, Axis], inputs: Axis, *, bias: bool = False, gated: bool = False, **options: Any
