@@ -32,7 +32,8 @@ from lockstep.kernels.ops.experts import Routing, experts
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed
 from lockstep.kernels.ops.norm import Norm
-from lockstep.kernels.ops.sample import sample
+from lockstep.kernels.ops.resample import RowEdits, mask_bytes, resample, resample_inputs
+from lockstep.kernels.ops.sample import Sampling, sample
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -70,6 +71,11 @@ class AbsentGPU:
 def run_sample(vocab: int, dtype: torch.dtype, explicit: bool = False) -> None:
     logits, q = torch.empty(1, vocab, dtype=dtype), torch.empty(1, vocab) if explicit else None
     sample(logits, torch.empty(1, 3), torch.empty(1, 3, dtype=torch.int64), q, backend="triton")
+
+
+def run_resample(vocab: int, masked: bool) -> None:
+    logits, edits = torch.empty(1, vocab), RowEdits(bytes(mask_bytes(vocab)) if masked else None)
+    resample(logits, torch.empty(1, 5), *resample_inputs([0], [(Sampling(), 0)], [edits], logits), backend="triton")
 
 
 def run_attention(
@@ -137,6 +143,8 @@ def cases() -> Iterator[tuple[str, Callable[[], None]]]:
     yield "sample 50,257 fp16, given q", partial(run_sample, 50_257, torch.float16, explicit=True)
     yield "sample 151,936 fp32", partial(run_sample, 151_936, torch.float32)
     yield "sample 262,144 bf16", partial(run_sample, 262_144, torch.bfloat16)
+    yield "resample 49,152", partial(run_resample, 49_152, masked=False)
+    yield "resample 262,144, masked", partial(run_resample, 262_144, masked=True)
     for phase, tokens in ("decode", 1), ("prefill", 512):
         run, bf16 = partial(run_attention, tokens), torch.bfloat16
         yield f"{phase} GPT-2 fp32", partial(run, 12, 12, 64, torch.float32, rope=False)

@@ -10,7 +10,8 @@ from bench.gpu_check.records import Row
 from bench.gpu_check.setting import Setting, judge
 from lockstep import Completion, SamplingParams, TransformerDecoder, load_model
 from lockstep.engine.runner.cuda_graphs import CudaRecorder, GraphRunner, Replay
-from lockstep.engine.runner.passes import Pass, Runner
+from lockstep.engine.runner.passes import Carried, Pass, Runner
+from lockstep.engine.runner.rows import QueuedRows
 from lockstep.engine.runner.step import Step
 from lockstep.kernels.backends import resolve_backend
 from lockstep.kernels.ops.convolution import NONE
@@ -80,7 +81,7 @@ def check_replay(setting: Setting) -> Iterator[Row]:
 
 
 def _replay_error(setting: Setting, weights: str) -> float:
-    """The largest difference in a logit, over steps in which rows leave, so that the step ahead is dropped too."""
+    """The largest difference in a logit, over steps in which rows leave. A replay takes its ids from the device."""
     device = setting.device
     checkpoint = setting.checkpoint("judged", weights)
     architecture = architecture_of(checkpoint)
@@ -90,10 +91,14 @@ def _replay_error(setting: Setting, weights: str) -> float:
     launch = Runner(plain, device)
     recorder = _Rerunner() if setting.rehearsal else CudaRecorder()
     replay = GraphRunner(recorded, Runner(recorded, device), recorder, 4, 0, device)
-    ids, differences = setting.prompt(4), []
+    ids, differences, actual = setting.prompt(4), [], None
     for index, rows in enumerate(setting.size([4] * 20 + [2] * 5 + [1] * 5, [2, 2, 1])):
         work = _decoding_pass(ids[:rows], index)
-        actual, expected = replay(work), launch(work)
+        expected = launch(work)
+        if isinstance(actual, QueuedRows):
+            tokens, work.inputs.ids[:] = actual.on_device(list(range(rows)))
+            work.carried = Carried(tokens, rows)
+        actual = replay(work)
         if actual.tokens != expected.tokens:
             raise ValueError(f"step {index} gave the tokens {actual.tokens}, not {expected.tokens}")
         ids = expected.tokens
@@ -111,7 +116,7 @@ def _cache_for(model: Decoder) -> CacheTensors:
 
 
 def _decoding_pass(ids: list[int], index: int) -> Pass:
-    work = Pass(next_handovers=[NONE, NONE] * len(ids))
+    work = Pass()
     for table, token in enumerate(ids):
         work.add_tokens([token], table, index, [NONE, NONE])
         work.add_rows(1, 0, Sampling(0.8, 0.9, top_k=50, seed=table), index + 1)

@@ -15,7 +15,7 @@ import torch
 from lockstep.engine.cache.sequence import Sequence
 from lockstep.engine.cache.sizing import MOST_TENTATIVE, Needs, Planner
 from lockstep.engine.cache.storage import Cache
-from lockstep.engine.runner.rows import Logits, Rows
+from lockstep.engine.runner.rows import Logits, QueuedRows, Rows
 from lockstep.engine.scheduling.jobs import Feed, Job
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.kernels.ops.attention import PAGE
@@ -39,13 +39,20 @@ def chained(before, token):
 
 
 class HashingModel:
-    def __init__(self, tensors):
+    def __init__(self, tensors, queues):
+        self.queues, self.guessed = queues, 0
         self.groups = {
             state: [own.numpy() for own in group] for state, group in zip(tensors.states, tensors.groups(), strict=True)
         }
 
     def __call__(self, work):
         inputs, hashes = work.inputs, []
+        if work.carried:
+            tokens, leading = work.carried
+            inputs, self.guessed = (
+                inputs._replace(ids=tokens[inputs.ids[:leading]].tolist() + inputs.ids[leading:]),
+                self.guessed + leading,
+            )
         places = [inputs.places[start : start + 2] for start in range(0, len(inputs.places), 3)]
         for state, group in self.groups.items():
             if isinstance(state, PagedState):  # As in the kernels, all tokens are written before any is read.
@@ -56,7 +63,11 @@ class HashingModel:
                 own = self.recur(group[0][0], inputs)
             hashes += [own] if own and None not in own else []
         assert all(own == hashes[0] for own in hashes)
-        return Rows([hashes[0][row] for row in inputs.logit_rows], [[]] * len(inputs.logit_rows), Logits(None, None))
+        found, source = [hashes[0][row] for row in inputs.logit_rows], Logits(None, None)
+        tokens = [own % 3 for own in found]  # The whole hash stands in for a token's log-probabilities.
+        if self.queues:
+            return QueuedRows(torch.tensor(tokens), torch.tensor(found), source, None, lambda tensors: lambda: tensors)
+        return Rows(tokens, found, source)
 
     def write(self, state, group, table, index, token):
         """A key holds the token, and a value its hash. With a window of 1, no hash is at hand to go on from."""
@@ -92,6 +103,7 @@ class RandomJob(Job):
         super().__init__(family)
         self.cache, self.rng, self.stems = cache, rng, stems
         self.least_width = self.most_width = rng.randint(1, 3)
+        self.sampled = {}
 
     def some_tokens(self, most):
         return self.rng.choices(range(3), k=self.rng.randint(1, most))
@@ -115,11 +127,13 @@ class RandomJob(Job):
             feeds = [self.feed(own) for own in rng.sample(live, min(len(live), self.width))]
             for feed, rows in zip(feeds, (yield feeds) if feeds else [], strict=True):
                 expected = list(accumulate(feed.sequence.tokens, chained, initial=0))
-                assert rows.tokens == expected[-feed.logit_rows :]
+                assert rows.logprobs == expected[-feed.logit_rows :]
+                self.sampled[feed.sequence] = rows.tokens[-1:]
 
     def feed(self, sequence):
         sequence.truncate(LENGTH - 40)
-        sequence.append(self.some_tokens(self.rng.choice([1, 1, 1, 25])))
+        sampled = self.sampled.get(sequence) if self.rng.random() < 0.5 else None
+        sequence.append(sampled or self.some_tokens(self.rng.choice([1, 1, 25])))
         draft = self.some_tokens(MOST_TENTATIVE) if self.rng.random() < 0.3 else []
         sequence.append(draft, tentative=True)
         return Feed(sequence, 1 + len(draft), given=self.rng.random() < 0.2, continues=self.rng.random() < 0.7)
@@ -152,8 +166,7 @@ def test_random_sequences_always_find_their_own_state_and_leak_nothing(model, sh
         size = size._replace(pages=dict.fromkeys(size.pages, pages), snapshots=snapshots)
         allocate_cache(tensors := CacheTensors(needs.states, size, needs.dtype), torch.device("cpu"))
         cache = Cache(tensors, LENGTH, shares_prefixes, frugal=False)
-        scheduler = Scheduler({cache: HashingModel(tensors)}, WIDTH, chunk, counts)
-        scheduler.batchers[cache].steps_ahead = seed >= 4
+        scheduler = Scheduler({cache: (run := HashingModel(tensors, queues=seed >= 4))}, WIDTH, chunk, counts)
         stems, families = [rng.choices(range(3), k=70) for _ in range(2)], [None, object(), object()]
         jobs = [RandomJob(cache, rng, stems, rng.choice(families)) for _ in range(10)]
         for job in jobs:
@@ -171,7 +184,9 @@ def test_random_sequences_always_find_their_own_state_and_leak_nothing(model, sh
                 break
         for job in set(jobs) - cancelled:
             assert job.future.result(timeout=0) is None, seed
+        assert not scheduler._flights
+        counts["guessed"] += run.guessed
         assert cache.held_bytes == 0 and (shares_prefixes or cache.idle_bytes == 0)
         cache.forget_prefixes()
         assert cache.idle_bytes == 0 and not cache.index._roots and not cache._tables
-    assert counts["preempted"] and counts["reused_tokens"]
+    assert counts["preempted"] and counts["reused_tokens"] and counts["guessed"]

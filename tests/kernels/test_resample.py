@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from lockstep.kernels.ops.resample import Edits, RowEdits, mask_bytes, resample
 from lockstep.kernels.ops.sample import MODES, log_probabilities, sample
+from lockstep.support.uploads import in_one_copy
 
 pytestmark = pytest.mark.usefixtures("kernels")
 ROWS = [7, 0, 3, 3, 8, 1, 2, 5]
@@ -70,3 +71,16 @@ def test_changes_past_the_last_start_are_ignored(backend):
     edits = Edits(None, torch.tensor([0, 1]), torch.tensor([2, 3, -9]), torch.tensor([[1.0, 1, 0], *[[5, 1, 0]] * 2]))
     tokens, _ = resample(logits, torch.zeros(1, 5), torch.tensor([0]), settings, counters, edits, backend=backend)
     assert tokens.tolist() == [2]
+
+
+def test_arrays_that_travel_together_arrive_whole_and_aligned():
+    arrays = [
+        numpy.arange(3, dtype=numpy.int32),
+        numpy.zeros((0, 3), numpy.float32),
+        numpy.arange(6).reshape(2, 3) << 40,
+    ]
+    arrays += [numpy.float32([0.5]), numpy.zeros(0, numpy.int64)]
+    tensors = in_one_copy(arrays, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    assert_close(tensors, list(map(torch.from_numpy, arrays)), atol=0, rtol=0, check_device=False)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 1
+    assert not any(tensor.data_ptr() % 16 for tensor in tensors)

@@ -82,7 +82,7 @@ def test_kernels_compile_for_every_gpu_without_spills(run_module):
     cases = ["sample 262", "decode Qwen3", "prefill Phi-3", "embedding int6"]
     cases += ["product bf16, gated, 1 x", "adapted bf16, 2048", "product q6_k, 16 x", "experts int4, 1 tokens"]
     usages = run_module("bench.triton_resources", "--json", "--case", *cases)
-    kernels = {"survey", "narrow", "collect", "settle", "draw", "finish"}
+    kernels = {"survey", "narrow", "collect", "settle", "draw", "finish", "edit", "restore"}
     kernels |= {"prepare", "attend", "merge", "stage", "product", "shrink", "embed", "route", "enlist", "combine"}
     for target in "sm_80", "sm_90", "sm_100", "gfx942":
         assert {usage["kernel"] for usage in usages if usage["target"] == target} == kernels

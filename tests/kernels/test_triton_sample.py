@@ -1,13 +1,19 @@
 """The Triton sampler against the reference: on the GPU if there is one, otherwise interpreted."""
 
+import random
+from array import array
+
 import pytest
 import torch
 
 from lockstep.kernels.ops.noise import exponential_noise
-from lockstep.kernels.ops.sample import CUTOFF, MODES, Draw, log_probabilities, sample
+from lockstep.kernels.ops.resample import RowEdits, mask_bytes, resample, resample_inputs
+from lockstep.kernels.ops.sample import CUTOFF, MODES, Draw, Sampling, log_probabilities, sample, sample_rows
+from tests.kernels.test_resample import naively_edited, random_edits
 
 pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import INTERPRETED
+from lockstep.kernels.triton.tiles import ANY, TILES
 
 INF, NAN = torch.inf, torch.nan
 # Temperature, top-k, top-p and min-p.
@@ -115,6 +121,47 @@ def test_the_far_tail_is_drawn_with_the_reference_noise(device):
     for margin, winner in (1e-4, 0), (-1e-4, 1):
         logits = torch.tensor([[level + margin, 0]])
         assert check(device, logits, [(1, 0, 1, 0)], None, token, seed, position).tokens == winner
+
+
+def samplings(filters):
+    return [(Sampling(t, p, m, k, seed=row), 7) for row, (t, k, p, m) in enumerate(filters)]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(tuple(actual), tuple(expected), atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_row_has_the_same_bits_alone_and_in_other_tiles(device, monkeypatch):
+    # Every other row of this width starts off the 16 bytes that wide loads need.
+    logits, rows = (3 * randn(4, 2002)).to(device), samplings([GREEDY, PLAIN, TOP_P, ALL])
+    together = sample_rows(logits, rows, "triton")
+    for row, step in enumerate([512, 2048, 512, 1024]):
+        monkeypatch.setitem(TILES, "sample", {ANY: {"STEP": step, "num_warps": 4}})
+        assert_same(sample_rows(logits[row, None], [rows[row]], "triton"), (own[row, None] for own in together))
+
+
+@pytest.mark.parametrize(("vocab", "masks"), [(31, True), (1100, True), (1100, False)])
+def test_an_edited_draw_has_the_bits_of_a_plain_one_from_edited_logits(device, vocab, masks):
+    rng, logits = random.Random(vocab), (3 * randn(4, vocab)).to(device)
+    before, rows = logits.clone(), samplings([GREEDY, PLAIN, TOP_P, ALL])
+    summary = sample_rows(logits, rows, "triton").summary
+    many = array("f", [value for _ in range(vocab) for value in (rng.gauss(0, 3), rng.uniform(0.5, 2), rng.random())])
+    edits = [
+        RowEdits(rng.randbytes(mask_bytes(vocab)), array("q", rng.sample(range(vocab), vocab)), many),
+        random_edits(rng, vocab), RowEdits(), RowEdits(bytes(mask_bytes(vocab))),
+    ]  # fmt: skip
+    edits, sources = edits if masks else [own._replace(allowed=None) for own in edits], [1, 3, 0, 1]
+    chosen = [rows[source] for source in sources]
+    tokens, logprobs = resample(logits, summary, *resample_inputs(sources, chosen, edits, logits), backend="triton")
+
+    scores = torch.stack([naively_edited(logits[row].cpu(), own) for row, own in zip(sources, edits, strict=True)])
+    expected = sample_rows(scores.to(device), chosen, "triton")
+    for place, (row, token) in enumerate(zip(sources, expected.tokens, strict=True)):
+        for column, mode in enumerate(MODES[:2]):
+            unedited = log_probabilities(logits[row, token].view(1, 1), summary[[row]], rows[row][0].temperature, mode)
+            expected.logprobs[place, column] = unedited.item()
+    assert_same((tokens, logprobs, logits), (*expected[:2], before))
+    assert logprobs[:, 2].isnan().tolist() == [False, False, False, masks]
 
 
 def test_no_rows(device):

@@ -41,6 +41,7 @@ class Sequence:
     ) -> None:
         self.cache, self.owner, self.layout, self.adapter = cache, owner, layout, adapter
         self.tokens, self.computed = list(tokens), 0
+        self.is_ahead = False  # True while it holds the state of a guessed token after those. See `place_guess`.
         scope = cache.version if cache.shares_prefixes else owner.family
         self.key = None if scope is None else Key(scope, layout, tuple(self.tokens[: layout.context]), adapter)
         self._settled = len(self.tokens)  # It is not expected to be cut shorter than this.
@@ -114,12 +115,12 @@ class Sequence:
     def reserve(self, count: int) -> bool:
         """Get the memory to compute `count` more tokens. It is refused unless the tokens after those would fit too."""
         cache, start, stop = self.cache, self.computed, self.computed + count
-        if cache.plain_pool and stop == len(self.tokens) and self._extend_last_page(cache.plain_pool, count):
+        if cache.plain_pool and stop >= len(self.tokens) and self._extend_last_page(cache.plain_pool, count):
             return True
         for (kind, pool), pages in zip(cache.pages.items(), self._pages, strict=True):
             if kind.window:
                 self._give_back(pool, pages, kind.first_page(min(start, self._settled)))
-            needed = divide_up(stop if kind.window else len(self.tokens), PAGE) - len(pages)
+            needed = divide_up(stop if kind.window else max(stop, len(self.tokens)), PAGE) - len(pages)
             if needed + (self._must_copy(pool, pages) and pool.holders[pages[start // PAGE]] > 1) > pool.available:
                 return False
         if not self._reserve_snapshot():
@@ -146,20 +147,20 @@ class Sequence:
                     handovers[2 * (length - start) - 1] = self._snapshots[length] = pool.take()
         return handovers
 
-    def reserve_next(self) -> tuple[int, int] | None:
-        """After `place`, get the memory for one token more if it is there, and give that token's handover."""
-        length, snapshots = len(self.tokens), self.cache.snapshots
-        if length >= self.cache.capacity or (snapshots and not snapshots.available):
-            return None
-        if self._pages and len(self._pages[0]) * PAGE == length:
-            if not all(pool.available for pool in self.cache.pages.values()):
-                return None
-            for pool, pages in zip(self.cache.pages.values(), self._pages, strict=True):
-                pages.append(self.cache.take_page(pool, len(pages)))
-        if not snapshots:
-            return NONE, NONE
-        self._next_snapshot = snapshots.take()
-        return self._snapshots[length], self._next_snapshot
+    def place_guess(self) -> list[int] | None:
+        """Reserve and place a token that is yet to be appended, if the memory is there. All others must be computed.
+
+        `settle_guess` follows once the token is known. Whatever cuts the sequence before then drops the guess.
+        """
+        self.is_ahead = self.computed < self.cache.capacity and self.reserve(1)
+        return self.place(1) if self.is_ahead else None
+
+    def settle_guess(self, was_right: bool) -> None:
+        if was_right:
+            self.is_ahead = False
+            self.advance(1, publish=False)
+        else:
+            self._cut(self.computed)
 
     def table(self) -> int:
         """Its row of the page tables, which is brought up to date."""
@@ -224,7 +225,7 @@ class Sequence:
             self.cache.snapshots.drop(self._next_snapshot)
         self.computed, self._entered, self._next_snapshot = length, min(self._entered, kept), None
         self._published = min(self._published, length // PAGE)
-        self.cache.rewrites += 1
+        self.is_ahead = False
 
     def _give_back(self, pool: Pool, pages: list[int], first_needed: int) -> None:
         if self._published < first_needed:

@@ -33,8 +33,6 @@ class Cache:
         self.index = PrefixIndex(self.pages, self.snapshots)
         self.is_on_gpu = any(tensor.is_cuda for tensor in tensors.buffers())
         self.version = 0  # It is part of every shared prefix's key, so a change hides what running sequences add.
-        # This counts the times that a page table came to mean other tokens. Equal passes are then no longer the same.
-        self.rewrites = 0
         self._groups = {state: groups[state] for state in self.pages}
         self._tables: OrderedDict[Hashable, int] = OrderedDict()  # The one that was used longest ago comes first.
         self._free_tables = list(reversed(range(size.tables)))
@@ -89,7 +87,6 @@ class Cache:
         if sequence in self._tables:
             self._tables.move_to_end(sequence)
             return self._tables[sequence], True
-        self.rewrites += 1
         self._tables[sequence] = self._free_tables.pop() if self._free_tables else self._tables.popitem(last=False)[1]
         return self._tables[sequence], False
 

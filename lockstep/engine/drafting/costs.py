@@ -4,9 +4,10 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from lockstep.engine.runner.passes import Pass, Run
-from lockstep.engine.runner.rows import Rows
+from lockstep.engine.runner.rows import QueuedRows, Rows
 from lockstep.models.sharding.ranks import Ranks
 
 # Costs are kept for these numbers of rows, and joined by straight lines. The first few rise in steps, since a product
@@ -41,13 +42,26 @@ class PassCosts(dict[int, float]):
         return self[rows]
 
     def timing(self, run: Run, ranks: Ranks | None) -> Run:
-        """Learn from each pass of `run`. Ranks must take the same decisions, so all go by the slowest one's time."""
+        """Learn from each pass of `run`. Ranks must take the same decisions, so all go by the slowest one's time.
+
+        A queued pass is timed up to the arrival of its tokens, and not from before those of the pass ahead of it.
+        """
+        last_start = last_arrival = 0
+
+        def arrive(rows: int, started: int) -> None:
+            nonlocal last_start, last_arrival
+            if started >= last_start:  # Otherwise a later pass was waited for first, and this one's time is lost.
+                now = time.perf_counter_ns()
+                taken, last_start, last_arrival = now - max(started, last_arrival), started, now
+                self.note(rows, (max(ranks.confer("time", taken)[0]) if ranks else taken) / 1e9)
 
         def timed(work: Pass) -> Rows:
             started, inputs = time.perf_counter_ns(), work.inputs
             outputs = run(work)
-            taken = time.perf_counter_ns() - started
-            self.note(len(inputs.ids), (max(ranks.confer("time", taken)[0]) if ranks else taken) / 1e9)
+            if isinstance(outputs, QueuedRows):
+                outputs.on_arrival = partial(arrive, len(inputs.ids), started)
+            else:
+                arrive(len(inputs.ids), started)
             self.sequences = self.planned_rows = len({inputs.places[3 * row] for row in inputs.logit_rows}) or 1
             return outputs
 

@@ -11,7 +11,6 @@ import torch
 from lockstep.engine.api.requests import Request
 from lockstep.engine.api.results import Completion
 from lockstep.engine.api.streams import Outlet
-from lockstep.engine.cache.layout import CAUSAL
 from lockstep.engine.cache.sequence import Sequence
 from lockstep.engine.runner.passes import Buffers, Pass
 from lockstep.engine.runner.rows import Rows
@@ -144,9 +143,9 @@ class Generation(Decoding[Completion]):
 
 def decode(generation: Generation) -> Steps[None]:
     """Plain decoding, of one token for each pass."""
-    predictable = generation.sampler.takes_step_token and generation.request.layout is CAUSAL
     while generation.finish_reason is None:
         feed = generation.next_feed()
-        feed.continues = predictable and generation.room > 1
+        feed.is_last = generation.room == 1
+        feed.continues = generation.sampler.draws_on_device and not feed.is_last
         [rows] = yield [feed]
         generation.sample(rows)

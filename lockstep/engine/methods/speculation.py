@@ -4,7 +4,6 @@ A token's noise depends only on the seed, its position and its id. So the model 
 position at once, and a draft is kept exactly as far as it equals those samples. The output cannot change.
 """
 
-from lockstep.engine.cache.layout import CAUSAL
 from lockstep.engine.cache.prefixes import common_prefix
 from lockstep.engine.cache.sequence import Sequence
 from lockstep.engine.cache.sizing import MOST_TENTATIVE
@@ -22,12 +21,12 @@ _QUIET_PASSES = 8
 
 def speculate(generation: Generation, policy: Policy) -> Steps[None]:
     sequence, tokens, counts = generation.sequence, generation.tokens, generation.runtime.counts
-    predictable = generation.sampler.takes_step_token and generation.request.layout is CAUSAL
     drafter, draft, quiet = Drafter(generation, policy), list[int](), 0
     while True:
         feed, start = generation.next_feed(rows=1 + len(draft)), len(tokens)
         quiet = 0 if draft else quiet + 1
-        feed.continues = predictable and quiet > _QUIET_PASSES and generation.room > 1
+        feed.is_last = generation.room == 1
+        feed.continues = generation.sampler.draws_on_device and quiet > _QUIET_PASSES and not feed.is_last
         sequence.append(draft, tentative=True)
         [rows] = yield [feed]
         for row in range(1 + len(draft)):

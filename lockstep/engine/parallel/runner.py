@@ -1,5 +1,6 @@
 """Runs a pass on every rank at once. Its logits stay where they were computed until a request needs whole rows."""
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from lockstep.engine.runner.rows import Logits, Rows
 from lockstep.kernels.library import Backend
 from lockstep.kernels.ops.sample import PEAK, sample_rows
 from lockstep.models.sharding.ranks import Ranks
+from lockstep.support.uploads import to_device
 
 
 class SplitLogits(Logits):
@@ -25,7 +27,8 @@ class SplitLogits(Logits):
         return self._gathered[key]
 
     def _whole(self, rows: list[int]) -> tuple[Tensor, Tensor, list[int]]:
-        return self._ranks.concatenate(self.values[rows], dim=1), self.summary[rows], list(range(len(rows)))
+        [index] = to_device([numpy.array(rows, numpy.int64)], self.values.device)
+        return self._ranks.concatenate(self.values[index], dim=1), self.summary[index], list(range(len(rows)))
 
     def score(self, rows: slice, tokens: Tensor, temperature: float) -> tuple[Tensor, bool]:
         self._ranks.confer(("score", tokens.tolist(), temperature))
@@ -51,10 +54,9 @@ class SplitRunner:
 
     def _compute(self, work: Pass) -> Rows:
         filtered = [row for row in range(work.size.logit_rows) if work.sampling(row)[0].filters]
-        if filtered:
-            work.next_handovers = None
         rows = self._run(work)
         if filtered:  # A cutoff depends on the whole row, so these rows are sampled again.
+            rows = Rows(rows.tokens, rows.logprobs, rows.source, rows.hidden)  # No pass may take the step's tokens.
             whole = self._ranks.concatenate(rows.source.values[filtered], dim=1)
             draw = sample_rows(whole, [work.sampling(row) for row in filtered], self._backend)
             rows.source.summary[filtered] = draw.summary

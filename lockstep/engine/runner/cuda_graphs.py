@@ -1,21 +1,24 @@
-"""Decoding by CUDA graphs: a few batch buckets, each with static inputs, and one step queued ahead of the host."""
+"""Passes as CUDA graphs. A pass is padded to one of a few sizes, and each size has a graph with static inputs."""
 
 import gc
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from threading import Lock
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from lockstep.engine.cache.sizing import MOST_ROWS
 from lockstep.engine.runner.passes import Buffers, Pass, Run
-from lockstep.engine.runner.rows import Logits, Rows
+from lockstep.engine.runner.rows import Logits, QueuedRows, Rows
 from lockstep.engine.runner.step import PLAIN_OUTPUTS, StepFunction
 from lockstep.models.inputs import Size
 
 Replay = Callable[[], Sequence[Tensor]]
 _one_capture = Lock()  # PyTorch allows one at a time in a process.
+_FEW_TOKENS = 16  # A graph of no more tokens keeps its own outputs, which saves it a copy.
 
 
 class Recorder(Protocol):
@@ -76,57 +79,78 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def bucket_sizes(max_batch: int) -> list[int]:
-    """The powers of two below `max_batch`, and `max_batch`."""
-    return [1 << power for power in range((max_batch - 1).bit_length())] + [max_batch]
+def bucket_sizes(most: int, *exact: int) -> list[int]:
+    """The token counts that get a graph, up to `most`. The `exact` ones are common, so they get one of their own.
 
-
-class _Launched(NamedTuple):
-    work: Pass
-    tokens: Tensor
-    logits: Logits
-    wait: Replay
+    While a pass is bound by reading the weights, padding costs little, and the counts double. They then close up, so
+    that from 256 tokens on padding adds less than a quarter.
+    """
+    sizes, size = {most, *exact}, 1
+    while size < most:
+        sizes.add(size)
+        size += (1 << size.bit_length() - 1) // (1 if size < 64 else 2 if size < 256 else 4)
+    return sorted(size for size in sizes if 0 < size <= most)
 
 
 class GraphRunner:
-    """Pads small passes to a bucket and replays its graph. Prefill and hidden states go to `fallback`."""
+    """Pads a pass to a bucket, and queues a replay of its graph. A pass that fits no bucket goes to `fallback`.
+
+    A bucket has a number of tokens, and logit rows for all of them only up to a limit. The usual limit serves a full
+    batch, or a feed that is scored. Those buckets are captured at once, up to a full batch beside a `chunk` of prefill.
+    The others are captured when they are first needed: for more rows, for hidden states and for adapters.
+    """
 
     def __init__(
         self, step: StepFunction, fallback: Run, recorder: Recorder, max_batch: int, chunk: int, device: torch.device
     ) -> None:
-        self._fallback, self._recorder, self._max_batch, self._device = fallback, recorder, max_batch, device
-        self._ahead: _Launched | None = None
-        self._step, self._sizes, self._chunk = step, bucket_sizes(max_batch), chunk
-        # Those that launch the adapters' kernels too are captured when they are first needed.
-        self._buckets = {size: self._record(size) for size in (Size(rows, rows, 0) for rows in reversed(self._sizes))}
-
-    def _record(self, size: Size) -> tuple[Buffers, Replay]:
-        step, buffers = self._step, Buffers(size, self._device)
-        buffers.load(Pass.filler(size))
-        return buffers, self._recorder.capture(lambda: step(*buffers.tensors)[:PLAIN_OUTPUTS])
+        self._step, self._fallback, self._recorder, self._device = step, fallback, recorder, device
+        self._row_limits = max(max_batch, MOST_ROWS), max(2 * max_batch, 4 * MOST_ROWS)
+        self._sizes = bucket_sizes(chunk + self._row_limits[-1], max_batch, chunk, chunk + max_batch)
+        self._shared: dict[tuple[int, int], Tensor] = {}
+        self._buckets: dict[Size, tuple[Buffers, Replay]] = {}
+        for tokens in reversed(self._sizes):  # The largest comes first, so that the others fit in the memory it frees.
+            if tokens <= chunk + max_batch:
+                self._record(Size(tokens, min(tokens, self._row_limits[0]), 0))
 
     def __call__(self, work: Pass) -> Rows:
-        ahead, self._ahead = self._ahead, None
-        if work.size.state_rows or work.size.tokens > self._max_batch:
+        wanted = work.size
+        if (size := self._bucket_for(wanted)) is None:
             return self._fallback(work)
-        # A wrong guess does no harm: it only wrote to memory that each sequence had reserved for its next token.
-        current = ahead if ahead and ahead.work == work else self._launch(work)
-        ahead = None if work.next_handovers is None else self._launch(work.following(), current.tokens)
-        tokens, logprobs = (tensor.tolist() for tensor in current.wait())
-        if ahead:
-            ahead.work.inputs.ids[:] = tokens
-            self._ahead = ahead
-        return Rows(tokens, logprobs, current.logits)
-
-    def _launch(self, work: Pass, ids: Tensor | None = None) -> _Launched:
-        """Queue a replay. `ids`, still on the device, take the place of the pass's own."""
-        rows = min(rows for rows in self._sizes if rows >= work.size.tokens)
-        if (size := Size(rows, rows, 0, work.size.adapted)) not in self._buckets:
-            self._buckets[size] = self._record(size)
-        buffers, replay = self._buckets[size]
+        buffers, replay = self._buckets.get(size) or self._record(size)
         buffers.load(work.padded(size))
-        if ids is not None:
-            buffers.tensors.ids[: len(ids)] = ids
-        # The next replay overwrites these.
-        tokens, logprobs, summary, logits = (output[: work.size.logit_rows].clone() for output in replay())
-        return _Launched(work, tokens, Logits(logits, summary), self._recorder.fetch([tokens, logprobs]))
+        outputs = replay()  # The next replay overwrites these.
+        tokens, logprobs, summary, logits = (output[: wanted.logit_rows].clone() for output in outputs[:PLAIN_OUTPUTS])
+        hidden = outputs[PLAIN_OUTPUTS][: wanted.state_rows].clone() if wanted.state_rows else None
+        return QueuedRows(tokens, logprobs, Logits(logits, summary), hidden, self._recorder.fetch)
+
+    def _bucket_for(self, wanted: Size) -> Size | None:
+        place, rows = bisect_left(self._sizes, wanted.tokens), max(wanted.logit_rows, wanted.state_rows)
+        if place == len(self._sizes) or rows > self._row_limits[-1]:
+            return None
+        tokens = self._sizes[place]
+        rows = min(tokens, self._row_limit(rows))
+        return Size(tokens, rows, rows if wanted.state_rows else 0, wanted.adapted)
+
+    def _row_limit(self, rows: int) -> int:
+        return self._row_limits[bisect_left(self._row_limits, rows)]
+
+    def _record(self, size: Size) -> tuple[Buffers, Replay]:
+        # `run` must not hold the runner, or only a garbage collection could free the graphs.
+        step, buffers, shared = self._step, Buffers(size, self._device), self._shared
+        limit = self._row_limit(size.logit_rows)
+
+        def run() -> Sequence[Tensor]:
+            results = step(*buffers.tensors)
+            outputs = list(results[:PLAIN_OUTPUTS])
+            if size.state_rows:
+                outputs.append(torch.stack(list(results[PLAIN_OUTPUTS:]), dim=1))
+            if size.tokens > _FEW_TOKENS:  # A graph holds its outputs for good, so the large ones lie in shared memory.
+                for number, output in list(enumerate(outputs))[PLAIN_OUTPUTS - 1 :]:
+                    if (number, limit) not in shared:  # This is the run before the capture.
+                        shared[number, limit] = output.new_empty(limit, *output.shape[1:])
+                    outputs[number] = shared[number, limit][: len(output)].copy_(output)
+            return outputs
+
+        buffers.load(Pass.filler(size))
+        self._buckets[size] = buffers, self._recorder.capture(run)
+        return self._buckets[size]

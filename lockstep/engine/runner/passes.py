@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import accumulate
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -19,12 +19,17 @@ from lockstep.models.inputs import FIELDS, Size, StepInputs
 from lockstep.support.sizes import round_up
 
 
+class Carried(NamedTuple):
+    """Says that a pass starts with tokens which an earlier one has sampled, and which the host has not seen yet."""
+
+    tokens: Tensor  # Those of the earlier pass, on the device.
+    leading: int  # So many of the pass's ids are not tokens, but indices into `tokens`.
+
+
 @dataclass(slots=True)
 class Pass:
     inputs: StepInputs[list] = field(default_factory=lambda: StepInputs._make([] for _ in FIELDS))
-    rewrites: int = 0  # This is `Cache.rewrites`. Passes that differ in it may differ in result.
-    # If every sequence is likely to be fed just its sampled token next, these are the handovers of that pass.
-    next_handovers: list[int] | None = field(default=None, compare=False)
+    carried: Carried | None = field(default=None, repr=False)  # To print it would be to wait for the device.
 
     @classmethod
     def filler(cls, size: Size) -> Self:
@@ -76,18 +81,6 @@ class Pass:
         filler = self.filler(Size(*(total - own for total, own in zip(size, self.size, strict=True))))
         return replace(self, inputs=StepInputs._make(map(list.__add__, self.inputs, filler.inputs)))
 
-    def following(self) -> Self:
-        """The next pass, if `next_handovers` says that there is a likely one. Its ids are still to be put in."""
-        assert self.next_handovers is not None
-        inputs = self.inputs._replace(
-            ids=list(self.inputs.ids),
-            positions=[position + 1 for position in self.inputs.positions],
-            places=[value + (column % 3 > 0) for column, value in enumerate(self.inputs.places)],
-            handovers=self.next_handovers,
-            counters=[value + (column % 3 == 2) for column, value in enumerate(self.inputs.counters)],
-        )
-        return type(self)(inputs, self.rewrites)
-
 
 class Buffers:
     """The input tensors for passes of one size. They lie in one piece of memory, so a GPU gets them in one copy."""
@@ -113,10 +106,15 @@ class Buffers:
         if self._device is not self._host:
             # A pinned copy of its own lets the host refill the memory while this one is still in the queue.
             self._device.copy_(self._host.pin_memory(), non_blocking=True)
+        if work.carried:
+            tokens, leading = work.carried
+            ids, in_order = self.tensors.ids[:leading], work.inputs.ids[:leading] == list(range(leading))
+            ids.copy_(tokens[:leading] if in_order else tokens.index_select(0, ids))
 
 
 class Run(Protocol):
-    def __call__(self, work: Pass) -> Rows: ...
+    def __call__(self, work: Pass) -> Rows:
+        """Run a pass, or only queue it and return `QueuedRows`."""
 
 
 class Runner:

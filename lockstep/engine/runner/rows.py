@@ -1,15 +1,19 @@
 """What a pass gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels.library import Backend
-from lockstep.kernels.ops.resample import Edits, RowEdits, resample
-from lockstep.kernels.ops.sample import PEAK, Sampling, log_probabilities, sample_rows, settings_and_counters
+from lockstep.kernels.ops.resample import RowEdits, resample, resample_inputs
+from lockstep.kernels.ops.sample import PEAK, Sampling, log_probabilities, sample_rows
+
+# It starts to copy tensors to the host. The function returned waits for that, but not for work queued after it.
+Fetch = Callable[[Sequence[Tensor]], Callable[[], Sequence[Tensor]]]
 
 
 class Redraw(NamedTuple):
@@ -38,17 +42,14 @@ class Logits:
 
     def redraw(self, redraws: Mapping[int, Redraw]) -> list[Redrawn]:
         """Draw from each of the rows that are the keys of `redraws`, in one call. The logits stay as they are."""
+        return _answers(redraws, *self.queue_redraw(redraws))
+
+    def queue_redraw(self, redraws: Mapping[int, Redraw]) -> tuple[Tensor, Tensor]:
+        """The tokens and log-probabilities of `redraw`, left on the device."""
         logits, summary, rows = self._whole(list(redraws))
         edits, samplings, positions, (backend, *_) = zip(*redraws.values(), strict=True)
-        tokens, logprobs = resample(
-            logits,
-            summary,
-            logits.new_tensor(rows, dtype=torch.int64),
-            *settings_and_counters(list(zip(samplings, positions, strict=True)), logits),
-            Edits.of(edits, logits.shape[1], logits.device),
-            backend=backend,
-        )
-        return list(map(Redrawn, positions, tokens.tolist(), logprobs.tolist()))
+        inputs = resample_inputs(rows, list(zip(samplings, positions, strict=True)), edits, logits)
+        return resample(logits, summary, *inputs, backend=backend)
 
     def _whole(self, rows: list[int]) -> tuple[Tensor, Tensor, list[int]]:
         """Logits and their summary that have all the columns of `rows`, and the places of those rows in them."""
@@ -84,6 +85,10 @@ class Rows:
         hidden = self.hidden[state_rows] if self.hidden is not None and state_rows.stop > state_rows.start else None
         return Rows(self.tokens[logit_rows], self.logprobs[logit_rows], self.source, hidden, logit_rows.start)
 
+    def redraw(self, redraws: Mapping[int, Redraw]) -> Callable[[], list[Redrawn]]:
+        """Start `Logits.redraw` on the rows of a whole pass. The function returned gives the answers."""
+        return self.source.redraw(redraws).copy
+
     @property
     def logits(self) -> Tensor:
         return self.source.read(self._own)
@@ -101,3 +106,48 @@ class Rows:
     @property
     def _own(self) -> slice:
         return slice(self.first, self.first + len(self.tokens))
+
+
+class QueuedRows(Rows):
+    """The outputs of a pass that the device may still be running. Reading `tokens` or `logprobs` waits for it."""
+
+    def __init__(self, tokens: Tensor, logprobs: Tensor, source: Logits, hidden: Tensor | None, fetch: Fetch) -> None:
+        self.source, self.hidden, self.first, self.redrawn = source, hidden, 0, None
+        self.on_arrival: Callable[[], None] | None = None  # It is called when the host has first waited for the pass.
+        self._fetch, self._wait = fetch, fetch([tokens, logprobs])
+        self._drawn = tokens
+        self._redrawn: tuple[list[int], Tensor] | None = None
+
+    @cached_property
+    def tokens(self) -> list[int]:  # type: ignore[override]
+        return self.wait()[0].tolist()
+
+    @cached_property
+    def logprobs(self) -> list[list[float]]:  # type: ignore[override]
+        return self.wait()[1].tolist()
+
+    def wait(self) -> Sequence[Tensor]:
+        fetched, on_arrival, self.on_arrival = self._wait(), self.on_arrival, None
+        self._wait = lambda: fetched
+        if on_arrival:
+            on_arrival()
+        return fetched
+
+    def redraw(self, redraws: Mapping[int, Redraw]) -> Callable[[], list[Redrawn]]:
+        tokens, logprobs = self.source.queue_redraw(redraws)
+        wait, self._redrawn = self._fetch([tokens, logprobs]), (list(redraws), tokens)
+        return lambda: _answers(redraws, *wait())
+
+    def on_device(self, rows: list[int]) -> tuple[Tensor, list[int]]:
+        """A vector on the device that has the final token of each of `rows`, and the places of those in it."""
+        if self._redrawn is None:
+            return self._drawn, rows
+        redrawn_rows, tokens = self._redrawn
+        places = {row: place for place, row in enumerate(redrawn_rows)}
+        if any(row not in places for row in rows):
+            tokens = torch.cat([tokens, self._drawn])
+        return tokens, [places.get(row, len(places) + row) for row in rows]
+
+
+def _answers(redraws: Mapping[int, Redraw], tokens: Tensor, logprobs: Tensor) -> list[Redrawn]:
+    return list(map(Redrawn, [redraw.position for redraw in redraws.values()], tokens.tolist(), logprobs.tolist()))

@@ -16,13 +16,13 @@ from operator import attrgetter
 from lockstep.engine.cache.prefixes import common_prefix
 from lockstep.engine.cache.sequence import Owner, Sequence
 from lockstep.engine.runner.passes import Pass, Run
-from lockstep.engine.runner.rows import Rows
 from lockstep.engine.scheduling.jobs import Feed
 
 # Waiting a pass for another request's prefix pays only if that saves this many tokens.
 _WORTH_WAITING = 16
 
 Batch = dict[Feed, int]  # The feeds of a pass, each with the number of its tokens that the pass computes.
+Shares = dict[Feed, tuple[slice, slice]]  # The feeds that a pass completes, each with its logit rows and state rows.
 _arrival = attrgetter("owner.arrival")
 
 
@@ -50,9 +50,8 @@ class _Queue:
 
 
 class Batcher:
-    def __init__(self, run: Run, chunk: int, counts: Counter[str], steps_ahead: bool) -> None:
-        """`steps_ahead` says that `run` may start on the next pass early, so that its memory must be ready too."""
-        self.run, self.steps_ahead, self._chunk, self._counts = run, steps_ahead, chunk, counts
+    def __init__(self, run: Run, chunk: int, counts: Counter[str]) -> None:
+        self.run, self._chunk, self._counts = run, chunk, counts
         self._decoding: dict[Feed, None] = {}
         self._by_age = _Queue(lambda feed: feed.sequence.owner.arrival)
         self._by_length = _Queue(attrgetter("left"))
@@ -62,6 +61,10 @@ class Batcher:
     @property
     def busy(self) -> bool:
         return bool(self._decoding or self._by_age)
+
+    @property
+    def decoding(self) -> list[Feed]:
+        return list(self._decoding)
 
     def add(self, feed: Feed) -> None:
         feed.sequence.rewind(len(feed.sequence) - feed.rows)
@@ -92,26 +95,17 @@ class Batcher:
             self._choose_prefill(batch, oldest)
         return batch
 
-    def make_pass(self, batch: Batch) -> Pass:
-        work = Pass(next_handovers=[] if self.steps_ahead else None)
+    def add_to(self, work: Pass, batch: Batch) -> None:
         for feed, count in batch.items():
             sequence, start = feed.sequence, feed.sequence.computed
-            handovers, is_last = sequence.place(count), count == feed.left
-            if work.next_handovers is not None:
-                if feed.continues and is_last and count == 1 and (handover := sequence.reserve_next()):
-                    work.next_handovers += handover
-                else:
-                    work.next_handovers = None
-            ids = sequence.tokens[start : start + count]
+            handovers, ids = sequence.place(count), sequence.tokens[start : start + count]
             work.add_tokens(ids, sequence.table(), start, handovers, sequence.layout, sequence.adapter.slot)
-            if is_last:
+            if count == feed.left:
                 work.add_rows(feed.logit_rows, feed.state_rows, feed.sampling, start + count)
-        work.rewrites = sequence.cache.rewrites
-        return work
 
-    def finish(self, batch: Batch, outputs: Rows) -> list[tuple[Feed, Rows]]:
-        """Take note of a pass that has run. The result has the feeds that it completed, each with its rows."""
-        done, logit_row, state_row = [], 0, 0
+    def finish(self, batch: Batch, logit_row: int) -> Shares:
+        """Take note of a pass that has run or is queued. The logit rows of `batch` start at `logit_row`."""
+        done, state_row = Shares(), 0
         for feed, count in batch.items():
             feed.sequence.advance(count, publish=feed not in self._decoding)
             if feed.given:
@@ -119,8 +113,7 @@ class Batcher:
             if not feed.left:
                 self.discard(feed)
                 logit_rows = slice(logit_row, logit_row := logit_row + feed.logit_rows)
-                state_rows = slice(state_row, state_row := state_row + feed.state_rows)
-                done.append((feed, outputs.share(logit_rows, state_rows)))
+                done[feed] = logit_rows, slice(state_row, state_row := state_row + feed.state_rows)
         return done
 
     def _choose_prefill(self, batch: Batch, oldest: Owner) -> None:

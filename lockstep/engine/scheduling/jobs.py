@@ -33,7 +33,8 @@ class Feed:
     state_rows: int = 0  # This many of them get hidden states.
     sampling: Sampling = Sampling()  # noqa: RUF009
     given: bool = False  # True if the new tokens came from the caller. They then count as prefill in `stats()`.
-    continues: bool = False  # True if the next feed will most likely add just the sampled token.
+    continues: bool = False  # True if the next feed will most likely add just the sampled or redrawn token.
+    is_last: bool = False  # True if no feed will follow, so that the next pass need not wait for the job.
     redraw: Redraw | None = None  # It is for the first logit row. Those of a whole pass are drawn together.
 
     @property

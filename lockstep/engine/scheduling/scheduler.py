@@ -8,9 +8,10 @@ from typing import Any
 
 from lockstep.engine.cache.sequence import Owner
 from lockstep.engine.cache.storage import Cache
-from lockstep.engine.runner.passes import Run
-from lockstep.engine.runner.rows import Logits, Rows
-from lockstep.engine.scheduling.batching import Batcher
+from lockstep.engine.runner.passes import Pass, Run
+from lockstep.engine.runner.rows import QueuedRows, Rows
+from lockstep.engine.scheduling.ahead import Flight, Guesses
+from lockstep.engine.scheduling.batching import Batch, Batcher, Shares
 from lockstep.engine.scheduling.jobs import Feed, Job, Steps
 
 
@@ -26,9 +27,8 @@ class Scheduler:
     """Only the compute thread uses it. `models` has the model's cache and runner, and then the draft model's."""
 
     def __init__(self, models: Mapping[Cache, Run], max_batch: int, chunk: int, counts: Counter[str]) -> None:
-        self.batchers = {
-            cache: Batcher(run, chunk, counts, steps_ahead=cache.is_on_gpu) for cache, run in models.items()
-        }
+        self.batchers = {cache: Batcher(run, chunk, counts) for cache, run in models.items()}
+        self._flights: dict[Batcher, Flight] = {}  # Each model's last pass, if it was only queued. See `ahead`.
         self.free_width, self._chunk = max_batch, chunk
         # A plain dict is slow to find its first entry after many removals.
         self.queued: OrderedDict[Job[Any], None] = OrderedDict()
@@ -68,38 +68,67 @@ class Scheduler:
             self._run(model)
 
     def _run(self, batcher: Batcher) -> int:
-        """Run one pass if there is work for it, and return its number of tokens."""
-        if not (batcher.busy and (batch := batcher.choose(oldest=next(iter(self.running))))):
+        """Run one pass if there is work for it, and return the number of tokens that were asked of it."""
+        if not ((earlier := self._flights.pop(batcher, None)) or batcher.busy):
             return 0
-        work = batcher.make_pass(batch)
+        guesses = Guesses(earlier) if earlier else None
+        batch = batcher.choose(oldest=next(iter(self.running))) if batcher.busy else {}
+        work = guesses.start_pass() if guesses else Pass()
+        guessed = len(work.inputs.ids)
+        batcher.add_to(work, batch)
+        outputs = self._launch(batcher, work, batch)
+        shares = batcher.finish(batch, logit_row=guessed) if outputs else {}
+        if earlier and guesses:
+            self._deliver(earlier, earlier.shares)
+            shares = guesses.settle(batcher, have_run=bool(outputs)) | shares
+        if not outputs:
+            return 0
+        flight = Flight(outputs, shares)
         try:
-            outputs = batcher.run(work)
+            flight.redraw()
+        except Exception as error:
+            self._fail([feed for feed in shares if feed.redraw], error)
+        if isinstance(outputs, QueuedRows):
+            self._flights[batcher] = flight
+            if urgent := flight.take_urgent():
+                self._deliver(flight, urgent)
+            self._prune(batcher)
+        else:
+            self._deliver(flight, shares)
+        return len(work.inputs.ids) - guessed
+
+    def _launch(self, batcher: Batcher, work: Pass, batch: Batch) -> Rows | None:
+        try:
+            return batcher.run(work) if work.inputs.ids else None
         except Exception as error:
             self._fail(batch, error)
-            return 0
-        for feed, rows in self._redraw(batcher.finish(batch, outputs), outputs.source):
-            running = self.running[feed.sequence.owner]
-            running.rows[feed] = rows
-            running.waiting -= 1
-            if not running.waiting:
-                self._resume(running, list(running.rows.values()))
-        return len(work.inputs.ids)
+            return None
 
-    def _redraw(self, done: list[tuple[Feed, Rows]], logits: Logits) -> list[tuple[Feed, Rows]]:
-        """Answer the feeds that have a `redraw`. The result has those of `done` whose jobs go on."""
-        if asking := [(feed.redraw, rows) for feed, rows in done if feed.redraw]:
-            try:
-                answers = logits.redraw({rows.first: redraw for redraw, rows in asking})
-            except Exception as error:
-                self._fail([feed for feed, _ in done if feed.redraw], error)
-                return [(feed, rows) for feed, rows in done if feed.sequence.owner in self.running]
-            for (_, rows), answer in zip(asking, answers, strict=True):
-                rows.redrawn = answer
-        return done
+    def _deliver(self, flight: Flight, shares: Shares) -> None:
+        """Wait for a pass, and give these feeds their rows."""
+        try:
+            done = flight.rows(shares)
+        except Exception as error:
+            self._fail(shares, error)
+            return
+        for feed, rows in done:
+            if running := self.running.get(feed.sequence.owner):  # Another of the job's feeds may have failed.
+                running.rows[feed] = rows
+                running.waiting -= 1
+                if not running.waiting:
+                    self._resume(running, list(running.rows.values()))
+
+    def _prune(self, batcher: Batcher) -> None:
+        """Take the feeds of ended jobs out of a queued pass, and forget a pass that nothing waits for."""
+        if flight := self._flights.get(batcher):
+            flight.shares = {feed: own for feed, own in flight.shares.items() if feed.sequence.owner in self.running}
+            if not (flight.shares or batcher.busy):
+                del self._flights[batcher]
 
     def _fail(self, feeds: Iterable[Feed], error: Exception) -> None:
-        for job in [self.running[feed.sequence.owner].job for feed in feeds]:
-            self.interrupt(job, "error", error)
+        for feed in list(feeds):
+            if running := self.running.get(feed.sequence.owner):
+                self.interrupt(running.job, "error", error)
 
     def _resume(self, running: _Running, rows: Any) -> None:
         try:
@@ -129,6 +158,7 @@ class Scheduler:
                 sequence.release(keep=not failed)
             for batcher in self.batchers.values():
                 batcher.forget(owner)
+                self._prune(batcher)
         self._families[owner.family] -= 1
         if not self._families[owner.family]:
             del self._families[owner.family]

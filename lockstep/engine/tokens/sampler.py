@@ -72,6 +72,8 @@ class TokenSampler:
         self._has_extras = bool(params.top_logprobs or params.return_logits or params.return_hidden_states)
         processes = bool(params.logits_processors) or params.dola_layers is not None
         self._needs_scores = processes or self._keeps_scores or (self._has_extras and MODES[self._mode] == "processed")
+        # True if the token is the step's or the pass's redrawn one, so that the next pass can take it from the device.
+        self.draws_on_device = self.takes_step_token or not self._needs_scores
 
         # If its token is to be replaced, the step need only sum the raw logits, with no search for a cutoff and no
         # noise. Across ranks, though, the filters decide the order of that sum.

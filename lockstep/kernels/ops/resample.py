@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.library import Backend, call, declare
-from lockstep.kernels.ops.sample import PEAK, sample
+from lockstep.kernels.ops.sample import PEAK, Sampling, sample
 from lockstep.support.sizes import divide_up
+from lockstep.support.uploads import to_device
 
 
 def mask_bytes(vocab: int) -> int:
@@ -46,16 +47,12 @@ class Edits(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[RowEdits], vocab: int, device: torch.device) -> Self:
-        def joined(parts: Iterable["bytes | bytearray | array[int] | array[float]"], dtype: type) -> Tensor:
-            return torch.from_numpy(numpy.frombuffer(bytearray().join(parts), dtype)).to(device)
+        return cls._from(to_device(_arrays(rows, vocab), device))
 
-        allowed = None
-        if any(row.allowed for row in rows):
-            everything = b"\xff" * mask_bytes(vocab)
-            allowed = joined((row.allowed or everything for row in rows), numpy.int32).view(len(rows), -1)
-        starts = joined([array("q", accumulate((len(row.ids) for row in rows), initial=0))], numpy.int64)
-        ids = joined((row.ids for row in rows), numpy.int64)
-        return cls(allowed, starts, ids, joined((row.changes for row in rows), numpy.float32).view(len(ids), 3))
+    @classmethod
+    def _from(cls, tensors: Sequence[Tensor]) -> Self:
+        starts, ids, changes, *allowed = tensors
+        return cls(allowed[0] if allowed else None, starts, ids, changes)
 
     def mask(self, scores: Tensor) -> Tensor:
         """`scores` `[rows, vocab]`, with -inf for the tokens that are not allowed."""
@@ -73,6 +70,34 @@ class Edits(NamedTuple):
         return scores.index_put((rows, ids), changed.to(scores))
 
 
+def _arrays(rows: Sequence[RowEdits], vocab: int) -> list[numpy.ndarray]:
+    """The starts, ids and changes of `Edits`, and then the bitmasks if any row has one."""
+
+    def joined(parts: Iterable["bytes | bytearray | array[int] | array[float]"], dtype: type) -> numpy.ndarray:
+        return numpy.frombuffer(bytearray().join(parts), dtype)
+
+    starts = joined([array("q", accumulate((len(row.ids) for row in rows), initial=0))], numpy.int64)
+    ids = joined((row.ids for row in rows), numpy.int64)
+    arrays = [starts, ids, joined((row.changes for row in rows), numpy.float32).reshape(len(ids), 3)]
+    if any(row.allowed for row in rows):
+        everything = b"\xff" * mask_bytes(vocab)
+        arrays.append(joined((row.allowed or everything for row in rows), numpy.int32).reshape(len(rows), -1))
+    return arrays
+
+
+def resample_inputs(
+    rows: Sequence[int], samplings: Sequence[tuple[Sampling, int]], edits: Sequence[RowEdits], logits: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Edits]:
+    """The last four arguments of `resample`, from each row's arguments and position. A GPU gets them in one copy."""
+    arrays = [
+        numpy.array(rows, numpy.int64),
+        numpy.array([sampling.settings for sampling, _ in samplings], numpy.float32),
+        numpy.array([sampling.counters(position) for sampling, position in samplings], numpy.int64),
+    ]
+    sources, settings, counters, *rest = to_device(arrays + _arrays(edits, logits.shape[1]), logits.device)
+    return sources, settings, counters, Edits._from(rest)
+
+
 def resample(
     logits: Tensor, summary: Tensor, rows: Tensor, settings: Tensor, counters: Tensor, edits: Edits, *, backend: Backend
 ) -> tuple[Tensor, Tensor]:
@@ -82,17 +107,21 @@ def resample(
     nothing to draw. The raw and tempered ones are those of the unedited logits, and are read off the `summary` that
     `sample` gave for all of `logits`. So the tempered one is right only if that call had the same temperature.
     """
-    if backend == "cpu":
-        return call(torch.ops.lockstep.cpu_resample.default, logits, summary, rows, settings, counters, *edits)
+    if backend != "reference":
+        op = getattr(torch.ops.lockstep, f"{backend}_resample").default
+        return call(op, logits, summary, rows, settings, counters, *edits)
     draw = sample(edits.change(edits.mask(logits[rows])), settings, counters, backend=backend)
     shifted, temperature = logits[rows, draw.tokens] - summary[rows, PEAK], settings[:, 0]
     unedited = torch.stack([shifted, shifted / temperature.masked_fill(temperature == 0, 1)], dim=1) - summary[rows, :2]
     return draw.tokens, torch.cat([unedited, draw.logprobs[:, 2:]], dim=1)
 
 
-@declare(
-    "cpu_resample(Tensor logits, Tensor summary, Tensor rows, Tensor settings, Tensor counters, Tensor? allowed,"
+ARGUMENTS = (
+    "(Tensor logits, Tensor summary, Tensor rows, Tensor settings, Tensor counters, Tensor? allowed,"
     " Tensor starts, Tensor ids, Tensor changes) -> (Tensor, Tensor)"
 )
-def _resample_shapes(logits: Tensor, summary: Tensor, rows: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+
+
+@declare("cpu_resample" + ARGUMENTS)
+def resample_shapes(logits: Tensor, summary: Tensor, rows: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return rows.new_empty(rows.shape[0]), logits.new_empty(rows.shape[0], 3)

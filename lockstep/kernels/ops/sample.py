@@ -73,12 +73,9 @@ def sample(
 
 def sample_rows(logits: Tensor, rows: Sequence[tuple[Sampling, int]], backend: Backend) -> Draw:
     """`sample`, given each row's arguments and position as Python values."""
-    return sample(logits, *settings_and_counters(rows, logits), backend=backend)
-
-
-def settings_and_counters(rows: Sequence[tuple[Sampling, int]], logits: Tensor) -> tuple[Tensor, Tensor]:
     settings = logits.new_tensor([sampling.settings for sampling, _ in rows])
-    return settings, logits.new_tensor([sampling.counters(position) for sampling, position in rows], dtype=torch.int64)
+    counters = logits.new_tensor([sampling.counters(position) for sampling, position in rows], dtype=torch.int64)
+    return sample(logits, settings, counters, backend=backend)
 
 
 def log_probabilities(logits: Tensor, summary: Tensor, temperature: float, mode: str) -> Tensor:

@@ -2,6 +2,9 @@
 
 `_survey` finds the peak, `threshold` applies top-k and top-p, `_draw` sums and draws within each tile, and
 `_finish` picks among the tiles. Programs meet only between launches, so none ever waits for another.
+
+A row's weights are added in pairs, within a tile and then over the tiles. That is one tree whatever the tile's size, or
+the layout that the compiler picks for it from the alignment of the logits.
 """
 
 import torch
@@ -10,12 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.ops.sample import ARGUMENTS
+from lockstep.kernels.triton.arithmetic import ordered_sum
 from lockstep.kernels.triton.ops import INTERPRETED, operator, power_of_two, wrap_triton
 from lockstep.kernels.triton.threshold import ROUNDS, TALLIES, collect, load_peak, load_tile, narrow, settle
+from lockstep.kernels.triton.tiles import ANY, TILES
 from lockstep.support.sizes import divide_up
 
-_SMALLEST_TILE = 1024
-_MOST_TILES = 4 if INTERPRETED else 128
+_MOST_TILES = 4 if INTERPRETED else 128  # Every program reads a value from each tile of its row.
 
 # What `_draw` leaves for each tile, as float32: each mode's sum, its smallest kept logit and its best score.
 _RAW, _TEMPERED, _PROCESSED, _CUTOFF, _SCORE, _FIELDS = map(tl.constexpr, range(6))
@@ -48,6 +52,11 @@ def _exponential_noise(seed: tl.tensor, position: tl.tensor, token_ids: tl.tenso
     return tl.where(rest == 1, uniform, tl.log(rest) * (uniform / (rest - 1)))
 
 
+@triton.jit
+def _store_sum(address: tl.tensor, x: tl.tensor) -> None:
+    tl.store(address + tl.zeros((1, 1), tl.int32), ordered_sum(x[None, :]))
+
+
 @triton.jit(do_not_specialize=["first_token"])
 def _draw(
     logits: tl.tensor, settings: tl.tensor, counters: tl.tensor, q: tl.tensor, first_token: tl.tensor,
@@ -75,9 +84,9 @@ def _draw(
     score, winner = tl.max(tl.where(scores == scores, scores, float("-inf")), 0, return_indices=True)
 
     fields = partials + row * _FIELDS * TILES + tile
-    tl.store(fields + _RAW * TILES, tl.sum(tl.exp(shifted)))
-    tl.store(fields + _TEMPERED * TILES, tl.sum(weights))
-    tl.store(fields + _PROCESSED * TILES, tl.sum(tl.where(kept, weights, 0.0)))
+    _store_sum(fields + _RAW * TILES, tl.exp(shifted))
+    _store_sum(fields + _TEMPERED * TILES, weights)
+    _store_sum(fields + _PROCESSED * TILES, tl.where(kept, weights, 0.0))
     tl.store(fields + _CUTOFF * TILES, cutoff)
     tl.store(fields + _SCORE * TILES, score)
     tl.store(winners + row * TILES + tile, tile * TILE + winner)
@@ -97,7 +106,7 @@ def _finish(
     best = tl.argmax(tl.load(fields + _SCORE * TILES, present, float("-inf")), 0)
     token = tl.load(winners + row * TILES + best, valid, 0)
     cutoff = tl.min(tl.load(fields + _CUTOFF * TILES, present, float("inf")))
-    sums = tl.sum(tl.load(fields[None, :] + modes[:, None] * TILES, present[None, :], 0.0), 1)
+    sums = ordered_sum(tl.load(fields[None, :] + modes[:, None] * TILES, present[None, :], 0.0)).reshape(4)
     log_sums = tl.where(valid, tl.log(sums), float("nan"))
 
     temperature = tl.load(settings + 3 * row)
@@ -114,6 +123,11 @@ def _outputs(logits: Tensor, settings: Tensor, counters: Tensor, *_: object) -> 
     return counters.new_empty(rows), settings.new_empty(rows, 3), settings.new_empty(rows, 5)
 
 
+def tile_for(vocab: int) -> int:
+    """The columns of a program."""
+    return max(TILES["sample"][ANY]["STEP"], power_of_two(vocab) // _MOST_TILES)
+
+
 @operator("triton_sample", ARGUMENTS, _outputs)
 def sample(
     logits: Tensor, settings: Tensor, counters: Tensor, q: Tensor | None, first_token: int
@@ -121,7 +135,7 @@ def sample(
     logits, settings, counters = logits.contiguous(), settings.contiguous(), counters.contiguous()
     q = None if q is None else q.contiguous()
     rows, vocab = logits.shape[0], int(logits.shape[1])
-    tile = max(_SMALLEST_TILE, power_of_two(vocab) // _MOST_TILES)
+    tile, warps = tile_for(vocab), TILES["sample"][ANY]["num_warps"]
     tiles = divide_up(vocab, tile)
     grid, sizes = (rows, tiles), {"VOCAB": vocab, "TILES": tiles, "LANES": power_of_two(tiles)}
 
@@ -134,14 +148,14 @@ def sample(
         for index in range(ROUNDS.value):
             wrap_triton(narrow)[grid](logits, *state, ROUND=index, TILE=tile, **sizes, num_warps=16)
         shortlist = torch.empty_like(logits)
-        wrap_triton(collect)[grid](logits, *state, shortlist, TILE=tile, **sizes, num_warps=8)
+        wrap_triton(collect)[grid](logits, *state, shortlist, TILE=tile, **sizes, num_warps=warps)
     wrap_triton(settle)[(rows,)](shortlist, *state, thresholds, AT_ONCE=512, **sizes, num_warps=8)
 
     partials = settings.new_empty(rows, _FIELDS.value, tiles)
     winners = counters.new_empty(rows, tiles, dtype=torch.int32)
     wrap_triton(_draw)[grid](
         logits, settings, counters, q, first_token, extremes, thresholds, partials, winners,
-        TILE=tile, **sizes, num_warps=8,
+        TILE=tile, **sizes, num_warps=warps,
     )  # fmt: skip
     outputs = _outputs(logits, settings, counters)
     wrap_triton(_finish)[(rows,)](logits, settings, extremes, partials, winners, *outputs, **sizes, num_warps=1)

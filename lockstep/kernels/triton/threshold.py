@@ -35,6 +35,12 @@ def load_peak(extremes: tl.tensor, row: tl.tensor, TILES: tl.constexpr, LANES: t
 
 
 @triton.jit
+def _reaches(extremes: tl.tensor, row: tl.tensor, low: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """Whether this program's tile has a logit of at least `low`. Once a row is narrowed, few of its tiles do."""
+    return tl.load(extremes + 2 * row * TILES + tl.program_id(1)) >= low
+
+
+@triton.jit
 def _load_filters(settings: tl.tensor, counters: tl.tensor, row: tl.tensor, VOCAB: tl.constexpr) -> tuple:
     """Temperature, top-k and top-p, and whether each of the two filters is on."""
     temperature = tl.load(settings + 3 * row)
@@ -98,11 +104,12 @@ def narrow(
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p, has_k, has_p = _load_filters(settings, counters, row, VOCAB)
     if has_k | has_p:
-        _, x = load_tile(logits, row, VOCAB, TILE)
         peak = load_peak(extremes, row, TILES, LANES)
-        pivots = _bracket(extremes, tallies, row, peak, temperature, top_k, top_p, has_k, ROUND, TILES, LANES)[3]
-        weights = _weigh(x, pivots, peak, temperature, has_k)
-        tl.atomic_add(tallies + row * TALLIES + ROUND * PIVOTS + tl.arange(0, PIVOTS), weights, sem="relaxed")
+        bracket = _bracket(extremes, tallies, row, peak, temperature, top_k, top_p, has_k, ROUND, TILES, LANES)
+        if _reaches(extremes, row, bracket[0], TILES):
+            _, x = load_tile(logits, row, VOCAB, TILE)
+            weights = _weigh(x, bracket[3], peak, temperature, has_k)
+            tl.atomic_add(tallies + row * TALLIES + ROUND * PIVOTS + tl.arange(0, PIVOTS), weights, sem="relaxed")
 
 
 @triton.jit
@@ -114,14 +121,15 @@ def collect(
     row = tl.program_id(0).to(tl.int64)
     temperature, top_k, top_p, has_k, has_p = _load_filters(settings, counters, row, VOCAB)
     if has_k | has_p:
-        _, x = load_tile(logits, row, VOCAB, TILE)
         peak = load_peak(extremes, row, TILES, LANES)
         bracket = _bracket(extremes, tallies, row, peak, temperature, top_k, top_p, has_k, ROUNDS, TILES, LANES)
         low, high = bracket[0], tl.where(has_k & has_p, float("inf"), bracket[1])
-        listed = (x > float("-inf")) & (x >= low) & (x < high)
-        flags = listed.to(tl.int32)
-        start = tl.atomic_add(tallies + row * TALLIES + LISTED, tl.sum(flags).to(tl.int64), sem="relaxed")
-        tl.store(shortlist + row * VOCAB + start + (tl.cumsum(flags) - 1), x, listed)
+        if _reaches(extremes, row, low, TILES):
+            _, x = load_tile(logits, row, VOCAB, TILE)
+            listed = (x > float("-inf")) & (x >= low) & (x < high)
+            flags = listed.to(tl.int32)
+            start = tl.atomic_add(tallies + row * TALLIES + LISTED, tl.sum(flags).to(tl.int64), sem="relaxed")
+            tl.store(shortlist + row * VOCAB + start + (tl.cumsum(flags) - 1), x, listed)
 
 
 @triton.jit

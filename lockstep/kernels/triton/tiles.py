@@ -46,6 +46,10 @@ TILES: dict[str, dict[int, Tile]] = {
     #
     #
     # The recurrent layers.
+    #
+    #
+    # The sampler, which has one band. A large vocabulary may take a larger `STEP`.
+    "sample": {ANY: {"STEP": 1024, "num_warps": 8}},
 }
 
 
