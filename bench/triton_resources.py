@@ -28,10 +28,12 @@ import lockstep.kernels.triton  # noqa: F401
 from lockstep.kernels.formats.matrix import FORMATS, Matrix
 from lockstep.kernels.ops.adapters import Adapters
 from lockstep.kernels.ops.attention import Heads, attention, page_shape
+from lockstep.kernels.ops.convolution import convolution
+from lockstep.kernels.ops.delta_rule import DeltaHeads, delta_rule, snapshot_size
 from lockstep.kernels.ops.experts import Routing, experts
 from lockstep.kernels.ops.linear import linear
 from lockstep.kernels.ops.lookup import embed
-from lockstep.kernels.ops.norm import Norm
+from lockstep.kernels.ops.norm import Norm, normalize
 from lockstep.kernels.ops.resample import RowEdits, mask_bytes, resample, resample_inputs
 from lockstep.kernels.ops.sample import Sampling, sample
 
@@ -139,13 +141,39 @@ def product_cases() -> Iterator[tuple[str, Callable[[], None]]]:
     yield "adapted embedding", partial(run_embedding, 49_152, 576, "bf16", adapted=True)
 
 
+def run_norm(columns: int, size: int, bias: bool = False, **options: int) -> None:
+    x, norm = torch.empty(1, columns), Norm(torch.empty(size), torch.empty(size) if bias else None, 1e-6)
+    normalize(x, norm, x, torch.empty(1), **options, backend="triton")
+
+
+def run_convolution(tokens: int, channels: int, taps: int) -> None:
+    x, weights = torch.empty(tokens, 3 * channels), (torch.empty(channels, 1, taps), torch.empty(channels))
+    state, handovers = torch.empty(1, 2, taps - 1, channels), torch.empty(tokens, 2, dtype=torch.int64)
+    convolution(x, *weights, state, 0, handovers, backend="triton")
+
+
+def run_delta_rule(tokens: int, key_heads: int, count: int, size: int) -> None:
+    channels = (2 * key_heads + count) * size
+    weights = torch.empty(channels, 1, 4), torch.empty(count), torch.empty(count), torch.empty(size)
+    heads, x = DeltaHeads(*weights, 1e-6, key_heads, size), torch.empty(tokens, channels + count * (size + 2))
+    state, handovers = torch.empty(1, 2, snapshot_size(heads)), torch.empty(tokens, 2, dtype=torch.int64)
+    delta_rule(x, heads, state, 0, handovers, backend="triton")
+
+
 def cases() -> Iterator[tuple[str, Callable[[], None]]]:
     yield "sample 50,257 fp16, given q", partial(run_sample, 50_257, torch.float16, explicit=True)
     yield "sample 151,936 fp32", partial(run_sample, 151_936, torch.float32)
     yield "sample 262,144 bf16", partial(run_sample, 262_144, torch.bfloat16)
     yield "resample 49,152", partial(run_resample, 49_152, masked=False)
     yield "resample 262,144, masked", partial(run_resample, 262_144, masked=True)
+    yield "norm of a layer, 768", partial(run_norm, 768, 768, bias=True)
+    yield "norm RMS, 5376", partial(run_norm, 5376, 5376)
+    yield "norm RMS, 16,384", partial(run_norm, 16_384, 16_384)
+    yield "norm of layer inputs, 35 x 256", partial(run_norm, 35 * 256, 256, groups=35)
+    yield "norm of value heads, 4 x 512", partial(run_norm, 40 * 512, 512, start=36 * 512, groups=4)
     for phase, tokens in ("decode", 1), ("prefill", 512):
+        yield f"{phase} convolution LFM2-1.2B", partial(run_convolution, tokens, 2048, 3)
+        yield f"{phase} delta rule Qwen3.5-9B", partial(run_delta_rule, tokens, 16, 32, 128)
         run, bf16 = partial(run_attention, tokens), torch.bfloat16
         yield f"{phase} GPT-2 fp32", partial(run, 12, 12, 64, torch.float32, rope=False)
         yield f"{phase} GPT-2 fp16, masked", partial(run, 12, 12, 64, torch.float16, rope=False, masked=True)

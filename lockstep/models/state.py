@@ -50,7 +50,7 @@ class RecurrentState:
         return torch.Size(self.shape).numel() * torch.float32.itemsize
 
     def tensors(self, layers: int, size: "CacheSize", dtype: torch.dtype, new: Callable[..., Tensor]) -> Group:
-        return (new((layers, size.snapshots + 1, *self.shape), dtype=torch.float32),)  # The last one is scratch.
+        return (new((layers, size.snapshots, *self.shape), dtype=torch.float32),)
 
 
 State = PagedState | RecurrentState

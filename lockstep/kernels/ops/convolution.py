@@ -8,8 +8,9 @@ A sequence's recurrent state is its last `taps - 1` inputs, and a stored copy of
     (NONE, 7)        The sequence's last token in this pass leaves snapshot 7.
     (2, 3)           Another sequence's one token. Snapshot 2 stays as it is, so forks can share it.
 
-A run of tokens may write the snapshot that it started from, but no snapshot that another run reads. The last one
-is scratch, which the reference fills with what nobody asked for.
+A pass writes a snapshot at most once, and no later run of that pass reads it. A run may write the snapshot that it
+started from. It may also write one that earlier runs read, if every run from those up to itself ends without writing
+any, as the pads before a row's tokens do.
 """
 
 import torch
@@ -28,34 +29,40 @@ def convolution(
 
     `weight` is `[channels, 1, taps]`, oldest tap first, and `state` is `[layers, snapshots, taps - 1, channels]`.
     """
-    op = torch.ops.lockstep.cpu_convolution if backend == "cpu" else torch.ops.lockstep.reference_convolution
+    op = getattr(torch.ops.lockstep, f"{backend}_convolution")
     return call(op.default, x, weight, bias, state, layer, handovers)
 
 
+def check_state(state: Tensor, layer: int, snapshot_shape: tuple[int, ...]) -> None:
+    """Refuse a state that a GPU kernel would write out of bounds, since it cannot be copied into shape."""
+    if state.dtype != torch.float32 or state.shape[2:] != snapshot_shape or not state.is_contiguous():
+        raise ValueError(f"state must be contiguous float32, with snapshots of shape {list(snapshot_shape)}")
+    if not 0 <= layer < state.shape[0]:
+        raise ValueError(f"layer must be from 0 to {state.shape[0] - 1}, not {layer}")
+
+
 def _reference(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, layer: int, handovers: Tensor) -> Tensor:
-    """It reads nothing back to the host, so a CUDA graph can hold it."""
     before, after, value = x.chunk(3, dim=1)
-    past, tokens = state.shape[2], torch.arange(len(x), device=x.device)
-    starts = tokens.masked_fill(handovers[:, READ] == NONE, 0).cummax(dim=0).values  # Where each token's run starts.
-    snapshots = handovers[starts, READ]
-    # For each token and tap, the token whose input it takes. Those before the run's start come from its snapshot.
-    sources = tokens[:, None] + torch.arange(-past, 1, device=x.device)
-    ages = starts[:, None] - sources
-    stored = state[layer, snapshots.clamp(min=0)[:, None], (past - ages).clamp(max=past - 1)]
-    stored = stored.masked_fill((snapshots < 0)[:, None, None], 0)
-    windows = torch.where((ages > 0)[..., None], stored, (before * value)[sources.clamp(min=0)])
-    state[layer, handovers[:, WRITE]] = windows[:, 1:]  # As an index, NONE is the scratch snapshot.
+    inputs, past = before * value, state.new_zeros(state.shape[2:])
+    windows = x.new_empty(len(x), weight.shape[2], len(weight))  # Each token's inputs, oldest first.
+    for token, (read, write) in enumerate(handovers.tolist()):
+        if read != NONE:
+            past = torch.zeros_like(past) if read == ZEROS else state[layer, read]
+        windows[token] = torch.cat([past, inputs[token, None]])
+        past = windows[token, 1:]
+        if write != NONE:
+            state[layer, write] = past
     total = torch.zeros_like(after) if bias is None else bias.expand_as(after)
-    for tap in range(past + 1):
+    for tap in range(weight.shape[2]):
         total = total + weight[:, 0, tap] * windows[:, tap]
     return after * total
 
 
-def _convolution_shape(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+def empty_output(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
-_ARGUMENTS = "(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) state, int layer, Tensor handovers) -> Tensor"
-declare("cpu_convolution" + _ARGUMENTS)(_convolution_shape)
-declare("reference_convolution" + _ARGUMENTS)(_convolution_shape)
+ARGUMENTS = "(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) state, int layer, Tensor handovers) -> Tensor"
+declare("cpu_convolution" + ARGUMENTS)(empty_output)
+declare("reference_convolution" + ARGUMENTS)(empty_output)
 library.impl("reference_convolution", _reference, "CompositeExplicitAutograd")

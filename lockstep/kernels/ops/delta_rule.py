@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lockstep.kernels.library import Backend, call, declare, library
-from lockstep.kernels.ops.convolution import NONE, READ, WRITE, ZEROS
+from lockstep.kernels.ops.convolution import NONE, ZEROS
 from lockstep.support.sizes import round_up
 
 _VALUE_UNIT = 64  # This is `DeltaRule::kValueUnit` in csrc/kernels.h.
@@ -50,7 +50,7 @@ def delta_rule(
 
     A row of `x` has all the heads' queries, and then their keys, values, gates, strengths and steps.
     """
-    op = torch.ops.lockstep.cpu_delta_rule if backend == "cpu" else torch.ops.lockstep.reference_delta_rule
+    op = getattr(torch.ops.lockstep, f"{backend}_delta_rule")
     return call(op.default, x, *heads, state, layer, handovers)
 
 
@@ -58,16 +58,15 @@ def _reference(
     x: Tensor, weight: Tensor, log_rates: Tensor, step_bias: Tensor, norm_weight: Tensor, eps: float, key_heads: int,
     key_size: int, state: Tensor, layer: int, handovers: Tensor,
 ) -> Tensor:  # fmt: skip
-    """It reads nothing back to the host, so a CUDA graph can hold it."""
     (channels, _, taps), heads, size = weight.shape, len(log_rates), len(norm_weight)
     inputs, gates, strengths, steps = x.split([channels, heads * size, heads, heads], dim=1)
     decays, strengths = (-log_rates.exp() * functional.softplus(steps + step_bias)).exp(), strengths.sigmoid()
     snapshots, own, outputs = state[layer], state.new_zeros(state.shape[2]), x.new_empty(len(x), heads, 1, size)
     memory = own[: heads * key_size * size].view(heads, key_size, size)
     past = own[len(own) - (taps - 1) * channels :].view(taps - 1, channels)
-    for token, handover in enumerate(handovers[:, :, None]):
-        stored = snapshots[handover[READ].clamp(min=0)][0].masked_fill(handover[READ] == ZEROS, 0)
-        own.copy_(own.where(handover[READ] == NONE, stored))
+    for token, (read, write) in enumerate(handovers.tolist()):
+        if read != NONE:
+            own[:] = 0 if read == ZEROS else snapshots[read]
         window = torch.cat([past, inputs[token, None]])
         past.copy_(window[1:])
         convolved = functional.silu((window * weight[:, 0].T).sum(dim=0))
@@ -78,20 +77,21 @@ def _reference(
         error = convolved[2 * key_heads * key_size :].view(heads, 1, size) - key @ memory
         memory += key.mT * (error * strengths[token, :, None, None])
         outputs[token] = query @ memory * key_size**-0.5
-        snapshots[handover[WRITE]] = own  # As an index, NONE is the scratch snapshot.
+        if write != NONE:
+            snapshots[write] = own
     return functional.rms_norm(outputs, (size,), norm_weight, eps).flatten(1) * functional.silu(gates)
 
 
-def _delta_rule_shape(
+def empty_output(
     x: Tensor, weight: Tensor, log_rates: Tensor, step_bias: Tensor, norm_weight: Tensor, *_: object
 ) -> Tensor:
     return x.new_empty(x.shape[0], log_rates.shape[0] * norm_weight.shape[0])
 
 
-_ARGUMENTS = (
+ARGUMENTS = (
     "(Tensor x, Tensor weight, Tensor log_rates, Tensor step_bias, Tensor norm_weight, float eps, int key_heads,"
     " int key_size, Tensor(a!) state, int layer, Tensor handovers) -> Tensor"
 )
-declare("cpu_delta_rule" + _ARGUMENTS)(_delta_rule_shape)
-declare("reference_delta_rule" + _ARGUMENTS)(_delta_rule_shape)
+declare("cpu_delta_rule" + ARGUMENTS)(empty_output)
+declare("reference_delta_rule" + ARGUMENTS)(empty_output)
 library.impl("reference_delta_rule", _reference, "CompositeExplicitAutograd")

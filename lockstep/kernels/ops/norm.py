@@ -26,8 +26,9 @@ def normalize(
     A norm may be narrower than `x`. It then serves so many `groups` of columns from `start` on, one group at a time,
     and the other columns stay as they are.
     """
-    if backend == "cpu":
-        return call(torch.ops.lockstep.cpu_norm.default, x, *norm, residual, factor, start, groups)
+    if backend != "reference":
+        op = torch.ops.lockstep.cpu_norm if backend == "cpu" else torch.ops.lockstep.triton_norm
+        return call(op.default, x, *norm, residual, factor, start, groups)
     shape, stop = norm.weight.shape, start + groups * len(norm.weight)
     y = x[:, start:stop].unflatten(1, (groups, *shape))
     if norm.bias is None:
@@ -40,9 +41,12 @@ def normalize(
     return y if factor is None else y * factor
 
 
-@declare(
-    "cpu_norm(Tensor x, Tensor weight, Tensor? bias, float eps, Tensor? residual, Tensor? factor, int start,"
-    " int groups) -> Tensor"
+ARGUMENTS = (
+    "(Tensor x, Tensor weight, Tensor? bias, float eps, Tensor? residual, Tensor? factor, int start, int groups)"
+    " -> Tensor"
 )
-def _norm_shape(x: Tensor, *_: object) -> Tensor:
+
+
+@declare("cpu_norm" + ARGUMENTS)
+def empty_output(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)

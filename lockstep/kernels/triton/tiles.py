@@ -11,6 +11,8 @@ from collections.abc import Iterator
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from lockstep.kernels.triton.ops import INTERPRETED
+
 Tile = dict[str, int]
 ANY = sys.maxsize
 
@@ -45,9 +47,19 @@ TILES: dict[str, dict[int, Tile]] = {
     # Attention.
     #
     #
-    # The recurrent layers.
-    #
-    #
+    # The recurrent layers. In "delta heads" a row is one head of one token. In "delta memories" an output is a column
+    # of a memory, and four of them fill a warp. Long runs take one warp, which never waits for another.
+    "convolution": {
+        16: {"ROWS": 16, "OUTPUTS": 512 if INTERPRETED else 32, "num_warps": 4},
+        ANY: {"ROWS": 128, "OUTPUTS": 512 if INTERPRETED else 16, "num_warps": 8},
+    },
+    "delta heads": {ANY: {"ROWS": 512 if INTERPRETED else 4, "num_warps": 4}},
+    "delta memories": {
+        64: {"ROWS": 64 if INTERPRETED else 1, "OUTPUTS": 1024 if INTERPRETED else 16, "num_warps": 4},
+        ANY: {"ROWS": 64 if INTERPRETED else 16, "OUTPUTS": 1024 if INTERPRETED else 4, "num_warps": 1},
+    },
+    # A norm that stands alone. A program takes as many of its groups as fit in `VALUES` numbers, and at least one.
+    "norm": {ANY: {"VALUES": 32768 if INTERPRETED else 1024, "num_warps": 4}},
     # The sampler, which has one band. A large vocabulary may take a larger `STEP`.
     "sample": {ANY: {"STEP": 1024, "num_warps": 8}},
 }
