@@ -11,6 +11,8 @@ import time
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import torch
@@ -19,6 +21,8 @@ from torch import distributed
 from bench.gpu_check.drafts import cheap_drafts
 from lockstep import Engine, SamplingParams, vocab_parallel_cross_entropy
 from lockstep.engine import startup
+from lockstep.engine.runner import modes
+from lockstep.engine.runner.cuda_graphs import GraphRunner
 from lockstep.models.sharding.ranks import Ranks
 from tests.engine import support
 from tests.extras import installed
@@ -191,6 +195,24 @@ def widest_exchange(function):
     return max(sizes)
 
 
+def stepping_ahead(model):
+    """A batch from an engine whose passes count as queued, the same from a plain one, and the guessed tokens."""
+    recorder, guessed = SimpleNamespace(capture=lambda run: run, fetch=lambda tensors: lambda: tensors), []
+
+    def runner(step, device):
+        graphs = GraphRunner(step, None, recorder, step.cache.size.tables, 64, device)
+        return lambda work: guessed.append(work.carried.leading if work.carried else 0) or graphs(work)
+
+    def complete(engine):
+        batch = [seeded(), seeded(top_p=0.8), seeded(top_k=9, logit_bias={3: 4}), seeded(top_logprobs=2)]
+        with engine:
+            return plain(engine.generate_batch([PROMPT] * len(batch), batch))
+
+    with mock.patch.object(modes, "Runner", runner):
+        ahead = load_split(model, compile="eager", prefill_chunk=64)
+    return complete(ahead), complete(load_split(model)), sum(guessed)
+
+
 def loss_inputs():
     logits = torch.randn(2, 3, 11, generator=torch.Generator().manual_seed(0)) * 30
     logits[0, 0, 4:] = -torch.inf
@@ -227,6 +249,7 @@ def tiny_models(*folders):
     with load_split(llama) as engine:
         if RANK == 0:
             results["closed early"] = error_of(engine.generate_batch, [PROMPT])
+    results["ahead"] = stepping_ahead(llama)
     results["failed to load"] = error_of(load_split, llama, max_seq_len=10**6 if RANK else None)
     results["loss"] = split_loss()  # On the default group, which the engines have left alone.
     distributed.destroy_process_group()

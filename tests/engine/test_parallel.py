@@ -163,6 +163,11 @@ def test_ranks_agree_although_calls_reach_them_at_different_moments(ranks, folde
         assert_close(first["unseeded"], plain(engine.generate(PROMPT, seeded(seed=first["unseeded"]["seed"]))), 1e-3)
 
 
+def test_ranks_step_ahead_with_filters_and_edits(ranks):
+    actual, expected, guessed = ranks[0]["ahead"]
+    assert actual == expected == ranks[1]["ahead"][0] and guessed == 4 * 11
+
+
 def test_plain_sampling_and_scoring_gather_no_logits(ranks):
     assert ranks[0]["exchanged"] == {"sampling": 5, "scoring": 3 * 5, "top_k": 161}
 

@@ -4,20 +4,24 @@ import random
 from concurrent.futures import CancelledError
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from lockstep import Engine, SamplingParams
 from lockstep.engine.drafting import costs
+from lockstep.engine.methods import speculation
 from lockstep.engine.runner import modes, rows
 from lockstep.engine.runner.cuda_graphs import CudaRecorder, GraphRunner, bucket_sizes
 from lockstep.engine.runner.passes import Buffers, Carried, Pass
 from lockstep.kernels.ops.convolution import NONE
 from lockstep.kernels.ops.sample import Sampling
 from lockstep.models.inputs import Size, StepInputs
+from tests.checkpoints import write_tiny_glm
 from tests.engine.pricing import Bill
 from tests.engine.support import Gate, assert_idle
+from tests.engine.test_blanks import FIXTURE, mode_of
 from tests.extras import needs
 
 CPU = torch.device("cpu")
@@ -60,7 +64,8 @@ def engines(tiny, monkeypatch):
     """
     opened = []
 
-    def get(family="llama", **options):
+    def get(family="llama", folder=None, **options):
+        folder = folder or tiny(family).folder
         options = {"compile": "eager", "device": "cpu", "threads": 1, "max_batch": 6, "prefill_chunk": 24} | options
         recorder = FakeRecorder()
         recorder.passes = []
@@ -77,8 +82,8 @@ def engines(tiny, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(modes, "Runner", runner)
-            opened.append(Engine.load(tiny(family).folder, **options))
-        opened.append(Engine.load(tiny(family).folder, **options))
+            opened.append(Engine.load(folder, **options))
+        opened.append(Engine.load(folder, **options))
         return opened[-2], recorder, opened[-1]
 
     yield get
@@ -275,6 +280,46 @@ def test_drafts_have_graphs(engines, monkeypatch, tiny):
     captures = recorder.captures
     assert engine.generate([1, 2], params(40)) == plain.generate([1, 2], params(40))
     assert engine.stats()["accepted"] > 20 and recorder.captures == captures
+
+
+@pytest.mark.parametrize("source", ["model", "ngram"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.1, "frequency_penalty": -2.0, "logit_bias": {40: 6.0, 41: 6.0}},
+        {"min_tokens": 18, "stop_token_ids": [40], "logit_bias": {40: 30.0, 41: 20.0}},
+        pytest.param({"regex": "(ab{1,3}){6}"}, marks=needs("constrained")),
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_the_edited_rows_of_drafts_are_drawn_with_their_pass(engines, monkeypatch, tiny, settings, source):
+    Bill(monkeypatch, lambda rows: 100 + rows, lambda rows: 1)
+    engine, _, plain = engines(draft=tiny().folder if source == "model" else source)
+    each, prompts = [params(24, seed, **settings) for seed in range(3)], [[1], [2], [3]]
+    expected = plain.generate_batch(prompts, each)
+    monkeypatch.setattr(speculation, "_DRAW_ROW_BY_ROW", ())
+    monkeypatch.delattr(rows.Logits, "redraw")  # This is the way of a row that is drawn by itself.
+    assert engine.generate_batch(prompts, each) == expected
+    assert engine.stats()["accepted"] > 3 and not any(out.error for out in expected)
+
+
+def test_a_grammar_that_fails_on_a_draft_does_not_fail_the_request(engines, monkeypatch, tiny):
+    Bill(monkeypatch, lambda rows: 100 + rows, lambda rows: 1)
+    engine, _, plain = engines(draft=tiny().folder)
+    monkeypatch.setattr(speculation.TokenSampler, "redraws_along", failing := mock.Mock(side_effect=ValueError))
+    expected = plain.generate([1], params(20, logit_bias={40: 6.0}))
+    monkeypatch.setattr(speculation, "_DRAW_ROW_BY_ROW", ())
+    assert engine.generate([1], params(20, logit_bias={40: 6.0})) == expected and failing.called
+
+
+@pytest.mark.parametrize("model", FIXTURE["models"])
+def test_blanks_are_filled_one_step_ahead(engines, tmp_path, model):
+    write_tiny_glm(tmp_path, **FIXTURE["models"][model])
+    engine, recorder, plain = engines(folder=tmp_path)
+    for case in (case for case in FIXTURE["cases"] if case["model"] == model):
+        arguments = case["context"], params(5)
+        assert engine.fill(*arguments, **mode_of(case)) == plain.fill(*arguments, **mode_of(case))
+        assert recorder.passes[-4:] == [(1, 0)] * 4
 
 
 @pytest.mark.parametrize("draft", [None, "ngram"])

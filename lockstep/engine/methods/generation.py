@@ -116,7 +116,8 @@ class Generation(Decoding[Completion]):
         inspects = self.params.return_hidden_states or self.params.return_attentions
         redraw = self.sampler.redraw_after(self.tokens)
         sampling = self.sampler.summing if redraw and rows == 1 else self.sampler.sampling
-        return Feed(self.sequence, rows, rows * inspects, sampling, len(self.tokens) == len(self.prompt), redraw=redraw)
+        given = len(self.tokens) == len(self.prompt)
+        return Feed(self.sequence, rows, rows * inspects, sampling, given, redraws=(redraw,) if redraw else ())
 
     def sample(self, rows: Rows, row: int = 0, process: Processor | None = None) -> None:
         """Sample a token from one of `rows` and append it. If it is the last, this sets `finish_reason`."""
@@ -143,9 +144,9 @@ class Generation(Decoding[Completion]):
 
 def decode(generation: Generation) -> Steps[None]:
     """Plain decoding, of one token for each pass."""
+    room = generation.room
     while generation.finish_reason is None:
-        feed = generation.next_feed()
-        feed.is_last = generation.room == 1
-        feed.continues = generation.sampler.draws_on_device and not feed.is_last
+        feed, room = generation.next_feed(), room - 1
+        feed.continues, feed.is_last = generation.sampler.draws_on_device and room > 0, room == 0
         [rows] = yield [feed]
         generation.sample(rows)

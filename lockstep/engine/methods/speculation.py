@@ -4,6 +4,8 @@ A token's noise depends only on the seed, its position and its id. So the model 
 position at once, and a draft is kept exactly as far as it equals those samples. The output cannot change.
 """
 
+from itertools import takewhile
+
 from lockstep.engine.cache.prefixes import common_prefix
 from lockstep.engine.cache.sequence import Sequence
 from lockstep.engine.cache.sizing import MOST_TENTATIVE
@@ -14,9 +16,12 @@ from lockstep.engine.drafting.policy import Draft, Policy
 from lockstep.engine.methods.generation import Generation
 from lockstep.engine.runner.rows import Redraw
 from lockstep.engine.scheduling.jobs import Feed, Steps
+from lockstep.engine.tokens.sampler import TokenSampler
 
 # A GPU starts on the next plain pass early, and a draft wastes that. So it does so only after this many without one.
 _QUIET_PASSES = 8
+# These draw an edited row of a draft only once the rows before it are kept. On a GPU that would be a wait for each row.
+_DRAW_ROW_BY_ROW = ("cpu", "reference")
 
 
 def speculate(generation: Generation, policy: Policy) -> Steps[None]:
@@ -28,6 +33,8 @@ def speculate(generation: Generation, policy: Policy) -> Steps[None]:
         feed.is_last = generation.room == 1
         feed.continues = generation.sampler.draws_on_device and quiet > _QUIET_PASSES and not feed.is_last
         sequence.append(draft, tentative=True)
+        if draft and feed.redraws and generation.runtime.backend not in _DRAW_ROW_BY_ROW:
+            feed.redraws += drafter.redraws_along(draft)
         [rows] = yield [feed]
         for row in range(1 + len(draft)):
             generation.sample(rows, row)
@@ -53,6 +60,7 @@ class Drafter:
         self._model = DraftModel(generation, cache) if cache else None
         self._guesses: list[tuple[int, Kind]] = []  # The last draft, with the tokens that were not worth a row.
         self._is_trial = False
+        self._sampler: TokenSampler | None = None  # The request's own must see only real tokens.
 
     def propose(self) -> Steps[list[int]]:
         policy, chances, model = self._policy, self._odds.chances, self._model
@@ -78,6 +86,17 @@ class Drafter:
             draft.add(guess[0], chances[guess[1]])
             guess = self._ngrams.guess(draft.tokens)
         return draft.tokens[: draft.length] if self._guesses else (yield from self._trial(guess))
+
+    def redraws_along(self, draft: list[int]) -> tuple[Redraw, ...]:
+        """The edits that the rows after the first will have if they are kept."""
+        generation = self._generation
+        draft = list(takewhile(lambda token: token not in generation.request.stop_ids, draft))
+        self._sampler = self._sampler or generation.new_sampler(generation.seed)
+        try:
+            return tuple(self._sampler.redraws_along(generation.tokens, draft))
+        except ValueError:  # The grammar has failed. That is the request's failure only if its own text gets there.
+            self._sampler = None
+            return ()
 
     def learn(self, sampled: list[int]) -> None:
         """Take note of the tokens that the model has sampled since the last draft."""
@@ -150,8 +169,8 @@ class DraftModel:
             self._sampler = self._generation.new_sampler(self._generation.seed)
             return None
         sampling = self._sampler.summing if redraw else self._sampler.sampling
-        [rows] = yield [Feed(sequence, sampling=sampling, redraw=redraw)]
-        token, logprobs = rows.redrawn[1:] if rows.redrawn else (rows.tokens[0], rows.logprobs[0])
+        [rows] = yield [Feed(sequence, sampling=sampling, redraws=(redraw,) if redraw else ())]
+        token, logprobs = rows.source.redrawn[rows.first][1:] if redraw else (rows.tokens[0], rows.logprobs[0])
         return (token, model_kind(logprobs[-1])) if token < self._runtime.vocab_size else None
 
     def _redraw_after(self, draft: list[int]) -> Redraw | None:

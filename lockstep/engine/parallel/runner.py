@@ -8,7 +8,8 @@ from lockstep.engine.parallel.loss import vocab_parallel_cross_entropy
 from lockstep.engine.runner.passes import Pass, Run
 from lockstep.engine.runner.rows import Logits, Rows
 from lockstep.kernels.library import Backend
-from lockstep.kernels.ops.sample import PEAK, sample_rows
+from lockstep.kernels.ops.resample import row_arrays
+from lockstep.kernels.ops.sample import PEAK, sample
 from lockstep.models.sharding.ranks import Ranks
 from lockstep.support.uploads import to_device
 
@@ -53,14 +54,12 @@ class SplitRunner:
             raise self._ranks.leave(error) from error
 
     def _compute(self, work: Pass) -> Rows:
-        filtered = [row for row in range(work.size.logit_rows) if work.sampling(row)[0].filters]
+        samplings = {row: own for row in range(work.size.logit_rows) if (own := work.sampling(row))[0].filters}
         rows = self._run(work)
-        if filtered:  # A cutoff depends on the whole row, so these rows are sampled again.
-            rows = Rows(rows.tokens, rows.logprobs, rows.source, rows.hidden)  # No pass may take the step's tokens.
-            whole = self._ranks.concatenate(rows.source.values[filtered], dim=1)
-            draw = sample_rows(whole, [work.sampling(row) for row in filtered], self._backend)
-            rows.source.summary[filtered] = draw.summary
-            for row, token, logprobs in zip(filtered, draw.tokens.tolist(), draw.logprobs.tolist(), strict=True):
-                rows.tokens[row], rows.logprobs[row] = token, logprobs
+        if samplings:  # A cutoff depends on the whole row, so these rows are sampled again.
+            arrays = row_arrays(list(samplings), list(samplings.values()))
+            index, settings, counters = to_device(arrays, rows.source.values.device)
+            whole = self._ranks.concatenate(rows.source.values[index], dim=1)
+            rows.replace(index, sample(whole, settings, counters, backend=self._backend))
         rows.source = SplitLogits(rows.source, self._first_token, self._ranks)
         return rows

@@ -28,7 +28,7 @@ class Carried(NamedTuple):
 
 @dataclass(slots=True)
 class Pass:
-    inputs: StepInputs[list] = field(default_factory=lambda: StepInputs._make([] for _ in FIELDS))
+    inputs: StepInputs[list] = field(default_factory=lambda: StepInputs._make([[] for _ in FIELDS]))
     carried: Carried | None = field(default=None, repr=False)  # To print it would be to wait for the device.
 
     @classmethod

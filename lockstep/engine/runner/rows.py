@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lockstep.kernels.library import Backend
 from lockstep.kernels.ops.resample import RowEdits, resample, resample_inputs
-from lockstep.kernels.ops.sample import PEAK, Sampling, log_probabilities, sample_rows
+from lockstep.kernels.ops.sample import PEAK, Draw, Sampling, log_probabilities, sample_rows
 
 # It starts to copy tensors to the host. The function returned waits for that, but not for work queued after it.
 Fetch = Callable[[Sequence[Tensor]], Callable[[], Sequence[Tensor]]]
@@ -36,11 +36,12 @@ class Logits:
 
     def __init__(self, values: Tensor, summary: Tensor) -> None:
         self.values, self.summary = values, summary
+        self.redrawn: dict[int, Redrawn] = {}  # The answers to the `redraws` of the pass's feeds, by row.
 
     def read(self, rows: slice) -> Tensor:
         return self.values[rows]
 
-    def redraw(self, redraws: Mapping[int, Redraw]) -> list[Redrawn]:
+    def redraw(self, redraws: Mapping[int, Redraw]) -> dict[int, Redrawn]:
         """Draw from each of the rows that are the keys of `redraws`, in one call. The logits stay as they are."""
         return _answers(redraws, *self.queue_redraw(redraws))
 
@@ -71,7 +72,6 @@ class Rows:
     source: Logits
     hidden: Tensor | None = None  # The hidden states, `[state rows, layers + 1, dim]`.
     first: int = 0  # The row of `source` at which these start.
-    redrawn: Redrawn | None = None  # The answer to the feed's `redraw`.
 
     @classmethod
     def sampled_from(
@@ -85,9 +85,15 @@ class Rows:
         hidden = self.hidden[state_rows] if self.hidden is not None and state_rows.stop > state_rows.start else None
         return Rows(self.tokens[logit_rows], self.logprobs[logit_rows], self.source, hidden, logit_rows.start)
 
-    def redraw(self, redraws: Mapping[int, Redraw]) -> Callable[[], list[Redrawn]]:
-        """Start `Logits.redraw` on the rows of a whole pass. The function returned gives the answers."""
-        return self.source.redraw(redraws).copy
+    def replace(self, rows: Tensor, draw: Draw) -> None:
+        """Put `draw` in place of the step's own for these rows of a whole pass, before anything has read them."""
+        self.source.summary[rows] = draw.summary
+        for row, token, logprobs in zip(rows.tolist(), draw.tokens.tolist(), draw.logprobs.tolist(), strict=True):
+            self.tokens[row], self.logprobs[row] = token, logprobs
+
+    def redraw(self, redraws: Mapping[int, Redraw]) -> None:
+        """Fill `source.redrawn` for these rows of a whole pass."""
+        self.source.redrawn = self.source.redraw(redraws)
 
     @property
     def logits(self) -> Tensor:
@@ -112,11 +118,12 @@ class QueuedRows(Rows):
     """The outputs of a pass that the device may still be running. Reading `tokens` or `logprobs` waits for it."""
 
     def __init__(self, tokens: Tensor, logprobs: Tensor, source: Logits, hidden: Tensor | None, fetch: Fetch) -> None:
-        self.source, self.hidden, self.first, self.redrawn = source, hidden, 0, None
+        self.source, self.hidden, self.first = source, hidden, 0
         self.on_arrival: Callable[[], None] | None = None  # It is called when the host has first waited for the pass.
-        self._fetch, self._wait = fetch, fetch([tokens, logprobs])
-        self._drawn = tokens
-        self._redrawn: tuple[list[int], Tensor] | None = None
+        self._drawn, self._fetch = (tokens, logprobs), fetch
+        self._await_drawn = fetch(self._drawn)
+        self._redraw: _QueuedRedraw | None = None
+        self._arrived: Sequence[Tensor] = ()
 
     @cached_property
     def tokens(self) -> list[int]:  # type: ignore[override]
@@ -127,27 +134,41 @@ class QueuedRows(Rows):
         return self.wait()[1].tolist()
 
     def wait(self) -> Sequence[Tensor]:
-        fetched, on_arrival, self.on_arrival = self._wait(), self.on_arrival, None
-        self._wait = lambda: fetched
-        if on_arrival:
-            on_arrival()
-        return fetched
+        """Wait for the pass and for its redraw. The result has the step's tokens and log-probabilities."""
+        if not self._arrived:
+            self._arrived = self._await_drawn()
+            if self._redraw:
+                self.source.redrawn = _answers(self._redraw.redraws, *self._redraw.wait())
+            if self.on_arrival:
+                self.on_arrival()
+        return self._arrived
 
-    def redraw(self, redraws: Mapping[int, Redraw]) -> Callable[[], list[Redrawn]]:
+    def replace(self, rows: Tensor, draw: Draw) -> None:
+        for own, new in zip((*self._drawn, self.source.summary), draw, strict=True):
+            own.index_copy_(0, rows, new)
+        self._await_drawn = self._fetch(self._drawn)
+
+    def redraw(self, redraws: Mapping[int, Redraw]) -> None:
+        """Queue it behind the pass, which nothing may have waited for yet. Its answers come with `wait`."""
         tokens, logprobs = self.source.queue_redraw(redraws)
-        wait, self._redrawn = self._fetch([tokens, logprobs]), (list(redraws), tokens)
-        return lambda: _answers(redraws, *wait())
+        self._redraw = _QueuedRedraw(redraws, tokens, self._fetch([tokens, logprobs]))
 
     def on_device(self, rows: list[int]) -> tuple[Tensor, list[int]]:
         """A vector on the device that has the final token of each of `rows`, and the places of those in it."""
-        if self._redrawn is None:
-            return self._drawn, rows
-        redrawn_rows, tokens = self._redrawn
-        places = {row: place for place, row in enumerate(redrawn_rows)}
+        if self._redraw is None:
+            return self._drawn[0], rows
+        places, tokens = {row: place for place, row in enumerate(self._redraw.redraws)}, self._redraw.tokens
         if any(row not in places for row in rows):
-            tokens = torch.cat([tokens, self._drawn])
+            tokens = torch.cat([tokens, self._drawn[0]])
         return tokens, [places.get(row, len(places) + row) for row in rows]
 
 
-def _answers(redraws: Mapping[int, Redraw], tokens: Tensor, logprobs: Tensor) -> list[Redrawn]:
-    return list(map(Redrawn, [redraw.position for redraw in redraws.values()], tokens.tolist(), logprobs.tolist()))
+class _QueuedRedraw(NamedTuple):
+    redraws: Mapping[int, Redraw]
+    tokens: Tensor
+    wait: Callable[[], Sequence[Tensor]]
+
+
+def _answers(redraws: Mapping[int, Redraw], tokens: Tensor, logprobs: Tensor) -> dict[int, Redrawn]:
+    answers = zip(redraws.items(), tokens.tolist(), logprobs.tolist(), strict=True)
+    return {row: Redrawn(redraw.position, token, own) for (row, redraw), token, own in answers}

@@ -28,7 +28,7 @@ def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:
 def compile_step(step: Step, mode: str, on_compile: Callable[[], None]) -> StepFunction:
     """The first call compiles one graph, which serves passes of every size."""
     keep_fake_gpu_alive()
-    # Inductor would record a CUDA graph for every prompt length. `cuda_graphs` records them for decoding alone.
+    # Inductor would record a CUDA graph for every prompt length. `cuda_graphs` pads passes to a few sizes.
     options = list_mode_options(mode) | INDUCTOR_OPTIONS | {"triton.cudagraphs": False}
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:

@@ -13,28 +13,21 @@ guessed is served before the next pass is chosen, so it too has a row in every p
 The cache needs no care, since the device does its work in the order of the queue: a queued pass counts as computed.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from lockstep.engine.runner.passes import Carried, Pass
-from lockstep.engine.runner.rows import QueuedRows, Redrawn, Rows
+from lockstep.engine.runner.rows import QueuedRows
 from lockstep.engine.scheduling.batching import Batcher, Shares
 from lockstep.engine.scheduling.jobs import Feed
 
 
+@dataclass(slots=True)
 class Flight:
-    """A pass that has run or is queued. Its `shares` are those of the feeds that are still to be served."""
+    """A pass that is queued, with the shares of the feeds that are still to be served."""
 
-    def __init__(self, outputs: Rows, shares: Shares) -> None:
-        self.outputs, self.shares = outputs, shares
-        self._asking: list[Feed] = []
-        self._answers: Callable[[], list[Redrawn]] | None = None
-        self._redrawn: dict[Feed, Redrawn] = {}
-
-    def redraw(self) -> None:
-        """Start to draw again for all the feeds that ask for it."""
-        if redraws := {logit_rows.start: feed.redraw for feed, (logit_rows, _) in self.shares.items() if feed.redraw}:
-            self._asking, self._answers = [feed for feed in self.shares if feed.redraw], self.outputs.redraw(redraws)
+    outputs: QueuedRows
+    shares: Shares
 
     def take_urgent(self) -> Shares:
         """Remove the shares that must be served before the next pass is chosen.
@@ -44,22 +37,10 @@ class Flight:
         urgent = [feed for feed in self.shares if feed.state_rows or not (feed.continues or feed.is_last)]
         return {feed: self.shares.pop(feed) for feed in urgent}
 
-    def rows(self, shares: Shares) -> list[tuple[Feed, Rows]]:
-        """Wait for the pass. It is waited for even without shares, so that the queue stays short."""
-        outputs = self.outputs
-        if isinstance(outputs, QueuedRows):
-            outputs.wait()
-        done = [(feed, outputs.share(*own)) for feed, own in shares.items()]
-        if self._answers:
-            self._redrawn, self._answers = dict(zip(self._asking, self._answers(), strict=True)), None
-        if self._redrawn:
-            for feed, rows in done:
-                rows.redrawn = self._redrawn.get(feed)
-        return done
-
-    def token(self, feed: Feed, row: int) -> int:
-        """The final token of a feed's logit row, once the pass has been waited for."""
-        return self._redrawn[feed].token if feed.redraw else self.outputs.tokens[row]
+    def token(self, row: int) -> int:
+        """The final token of a logit row, once the pass has been waited for."""
+        redrawn = self.outputs.source.redrawn.get(row)
+        return redrawn.token if redrawn else self.outputs.tokens[row]
 
 
 class _Guess(NamedTuple):
@@ -84,7 +65,6 @@ class Guesses:
         self._guesses = [guess for guess in self._guesses if guess.feed.sequence.is_ahead]
         if not self._guesses:
             return Pass()
-        assert isinstance(self._flight.outputs, QueuedRows)
         tokens, places = self._flight.outputs.on_device([guess.row for guess in self._guesses])
         work = Pass(carried=Carried(tokens, len(places)))
         for (feed, _, handovers), place in zip(self._guesses, places, strict=True):
@@ -99,13 +79,12 @@ class Guesses:
         for row, guess in enumerate(self._guesses):
             if (sequence := guess.feed.sequence).is_ahead:
                 feed = following.get(sequence)
-                if was_right := have_run and feed is not None and self._foresaw(guess, feed):
-                    assert feed is not None
+                if have_run and feed and self._foresaw(guess, feed):
                     batcher.discard(feed)
                     kept[feed] = slice(row, row + 1), slice(0, 0)
-                sequence.settle_guess(was_right)
+                sequence.settle_guess(was_right=feed in kept)
         return kept
 
     def _foresaw(self, guess: _Guess, feed: Feed) -> bool:
         asked = feed.left, feed.logit_rows, feed.state_rows, feed.sampling
-        return asked == (1, 1, 0, guess.feed.sampling) and feed.sequence.tokens[-1] == self._flight.token(*guess[:2])
+        return asked == (1, 1, 0, guess.feed.sampling) and feed.sequence.tokens[-1] == self._flight.token(guess.row)

@@ -35,7 +35,7 @@ class Feed:
     given: bool = False  # True if the new tokens came from the caller. They then count as prefill in `stats()`.
     continues: bool = False  # True if the next feed will most likely add just the sampled or redrawn token.
     is_last: bool = False  # True if no feed will follow, so that the next pass need not wait for the job.
-    redraw: Redraw | None = None  # It is for the first logit row. Those of a whole pass are drawn together.
+    redraws: tuple[Redraw, ...] = ()  # They are for the first logit rows. Those of a whole pass are drawn together.
 
     @property
     def rows(self) -> int:

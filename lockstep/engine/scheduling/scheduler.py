@@ -68,52 +68,72 @@ class Scheduler:
             self._run(model)
 
     def _run(self, batcher: Batcher) -> int:
-        """Run one pass if there is work for it, and return the number of tokens that were asked of it."""
-        if not ((earlier := self._flights.pop(batcher, None)) or batcher.busy):
+        """Run one pass if there is work for it, and return its number of tokens."""
+        if batcher in self._flights:
+            return self._run_behind(self._flights.pop(batcher), batcher)
+        if not (batcher.busy and (batch := batcher.choose(oldest=next(iter(self.running))))):
             return 0
-        guesses = Guesses(earlier) if earlier else None
-        batch = batcher.choose(oldest=next(iter(self.running))) if batcher.busy else {}
-        work = guesses.start_pass() if guesses else Pass()
+        if not (outputs := self._launch(batcher, work := Pass(), batch)):
+            return 0
+        self._follow_up(batcher, outputs, batcher.finish(batch, logit_row=0))
+        return len(work.inputs.ids)
+
+    def _run_behind(self, earlier: Flight, batcher: Batcher) -> int:
+        """Queue a pass behind `earlier`, and only then serve the jobs that wait for that."""
+        guesses = Guesses(earlier)
+        batch = batcher.choose(oldest=next(iter(self.running)))
+        work = guesses.start_pass()
         guessed = len(work.inputs.ids)
-        batcher.add_to(work, batch)
-        outputs = self._launch(batcher, work, batch)
+        outputs = self._launch(batcher, work, batch) if guessed or batch else None
         shares = batcher.finish(batch, logit_row=guessed) if outputs else {}
-        if earlier and guesses:
-            self._deliver(earlier, earlier.shares)
-            shares = guesses.settle(batcher, have_run=bool(outputs)) | shares
+        self._deliver(earlier.outputs, earlier.shares)  # Waiting even without shares keeps the queue short.
+        kept = guesses.settle(batcher, have_run=bool(outputs))
         if not outputs:
             return 0
-        flight = Flight(outputs, shares)
-        try:
-            flight.redraw()
-        except Exception as error:
-            self._fail([feed for feed in shares if feed.redraw], error)
-        if isinstance(outputs, QueuedRows):
-            self._flights[batcher] = flight
-            if urgent := flight.take_urgent():
-                self._deliver(flight, urgent)
-            self._prune(batcher)
-        else:
-            self._deliver(flight, shares)
-        return len(work.inputs.ids) - guessed
+        self._follow_up(batcher, outputs, kept | shares)
+        return len(work.inputs.ids)
 
     def _launch(self, batcher: Batcher, work: Pass, batch: Batch) -> Rows | None:
+        batcher.add_to(work, batch)
         try:
-            return batcher.run(work) if work.inputs.ids else None
+            return batcher.run(work)
         except Exception as error:
             self._fail(batch, error)
             return None
 
-    def _deliver(self, flight: Flight, shares: Shares) -> None:
+    def _follow_up(self, batcher: Batcher, outputs: Rows, shares: Shares) -> None:
+        """Draw a pass's edited rows again, and serve its feeds, or only those that cannot wait if it is queued."""
+        redraws = {
+            row: redraw
+            for feed in shares
+            if feed.redraws
+            for row, redraw in enumerate(feed.redraws, shares[feed][0].start)
+        }
+        try:
+            if redraws:
+                outputs.redraw(redraws)
+        except Exception as error:
+            self._fail([feed for feed in shares if feed.redraws], error)
+        if not isinstance(outputs, QueuedRows):
+            self._deliver(outputs, shares)
+            return
+        self._flights[batcher] = flight = Flight(outputs, shares)
+        if urgent := flight.take_urgent():
+            self._deliver(outputs, urgent)
+        self._prune(batcher)
+
+    def _deliver(self, outputs: Rows, shares: Shares) -> None:
         """Wait for a pass, and give these feeds their rows."""
         try:
-            done = flight.rows(shares)
+            if isinstance(outputs, QueuedRows):
+                outputs.wait()
         except Exception as error:
             self._fail(shares, error)
             return
-        for feed, rows in done:
-            if running := self.running.get(feed.sequence.owner):  # Another of the job's feeds may have failed.
-                running.rows[feed] = rows
+        for feed, (logit_rows, state_rows) in shares.items():
+            if feed.sequence.owner in self.running:  # Another of the job's feeds may have failed.
+                running = self.running[feed.sequence.owner]
+                running.rows[feed] = outputs.share(logit_rows, state_rows)
                 running.waiting -= 1
                 if not running.waiting:
                     self._resume(running, list(running.rows.values()))

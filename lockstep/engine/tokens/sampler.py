@@ -87,6 +87,18 @@ class TokenSampler:
             return None
         return Redraw(edits, self.sampling, len(tokens), self.runtime.backend)
 
+    def redraws_along(self, tokens: list[int], draft: list[int]) -> list[Redraw]:
+        """`redraw_after` for each prefix of `draft` but the empty one, as far as there are edits and they allow it."""
+        text, redraws = list(tokens), []
+        redraw = self.redraw_after(text)
+        for token in draft:
+            if redraw is None or not redraw.edits.allows(token):
+                break
+            text.append(token)
+            if redraw := self.redraw_after(text):
+                redraws.append(redraw._replace(edits=redraw.edits.frozen()))
+        return redraws
+
     def edits_after(self, tokens: list[int]) -> Edits | None:
         edits = self._editor.edits_after(tokens)
         return Edits.of([edits], self.runtime.vocab_size, self.runtime.model.device) if edits else None
@@ -106,7 +118,7 @@ class TokenSampler:
             if scores is not logits:
                 token, summary = self._draw_from(tokens, scores)
             return self._describe(token, rows, row, (scores, summary))
-        if redrawn := self._redrawn(tokens, rows, row):
+        if not self.takes_step_token and (redrawn := self._redrawn(tokens, rows, row)):
             _, token, logprobs = redrawn
             _check_drawn(logprobs[-1])
         return self._describe(token, rows, row, None) if self._has_extras else Token(token, logprobs[self._mode])
@@ -119,11 +131,12 @@ class TokenSampler:
         return self._describe(token, rows, row, (scores, self._draw_from(tokens, scores)[1]))
 
     def _redrawn(self, tokens: list[int], rows: Rows, row: int) -> Redrawn | None:
-        """A feed's first row is drawn with the whole pass. The edits of a later one depend on the rows before it."""
-        if rows.redrawn and rows.redrawn.position == len(tokens):
-            return rows.redrawn
+        """A row that its feed brought no edits for, such as a later one of a draft, is drawn by itself."""
+        row += rows.first
+        if (redrawn := rows.source.redrawn.get(row)) and redrawn.position == len(tokens):
+            return redrawn
         redraw = self.redraw_after(tokens)
-        return rows.source.redraw({rows.first + row: redraw})[0] if redraw else None
+        return rows.source.redraw({row: redraw})[row] if redraw else None
 
     def _draw_from(self, tokens: list[int], scores: Tensor) -> tuple[int, Tensor]:
         draw = sample_rows(scores, [(self.sampling, len(tokens))], self.runtime.backend)

@@ -27,6 +27,13 @@ class RowEdits(NamedTuple):
     ids: "array[int]" = array("q")
     changes: "array[float]" = array("f")
 
+    def allows(self, token: int) -> bool:
+        return not self.allowed or bool(self.allowed[token // 8] >> token % 8 & 1)
+
+    def frozen(self) -> Self:
+        """A copy that stays as it is when the arrays are brought up to date."""
+        return self._replace(ids=self.ids[:], changes=self.changes[:])
+
 
 class Edits(NamedTuple):
     """A bitmask for each row, and then a change to the logits of a few different tokens. For example:
@@ -85,16 +92,21 @@ def _arrays(rows: Sequence[RowEdits], vocab: int) -> list[numpy.ndarray]:
     return arrays
 
 
-def resample_inputs(
-    rows: Sequence[int], samplings: Sequence[tuple[Sampling, int]], edits: Sequence[RowEdits], logits: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Edits]:
-    """The last four arguments of `resample`, from each row's arguments and position. A GPU gets them in one copy."""
-    arrays = [
+def row_arrays(rows: Sequence[int], samplings: Sequence[tuple[Sampling, int]]) -> list[numpy.ndarray]:
+    """The numbers, settings and counters of rows that are to be sampled again, from their arguments and positions."""
+    return [
         numpy.array(rows, numpy.int64),
         numpy.array([sampling.settings for sampling, _ in samplings], numpy.float32),
         numpy.array([sampling.counters(position) for sampling, position in samplings], numpy.int64),
     ]
-    sources, settings, counters, *rest = to_device(arrays + _arrays(edits, logits.shape[1]), logits.device)
+
+
+def resample_inputs(
+    rows: Sequence[int], samplings: Sequence[tuple[Sampling, int]], edits: Sequence[RowEdits], logits: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Edits]:
+    """The last four arguments of `resample`. A GPU gets them in one copy."""
+    arrays = row_arrays(rows, samplings) + _arrays(edits, logits.shape[1])
+    sources, settings, counters, *rest = to_device(arrays, logits.device)
     return sources, settings, counters, Edits._from(rest)
 
 
