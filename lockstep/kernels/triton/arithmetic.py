@@ -37,6 +37,13 @@ def ordered_sum(x: tl.tensor) -> tl.tensor:
     return tl.max(x, 1, keep_dims=True)
 
 
+@triton.jit
+def within(indices: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """`indices < LIMIT`, for a run that starts below that, at a multiple of its length. Often nothing is left to do."""
+    LENGTH: tl.constexpr = indices.numel
+    return tl.full(indices.shape, True, tl.int1) if tl.constexpr(LIMIT) % LENGTH == 0 else indices < LIMIT
+
+
 @triton.constexpr_function
 def _log2(size: int) -> int:
     return size.bit_length() - 1

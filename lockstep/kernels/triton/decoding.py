@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from lockstep.kernels.formats.quantized import Scheme
+from lockstep.kernels.triton.arithmetic import within
 from lockstep.kernels.triton.ops import targets_nvidia
 
 
@@ -29,35 +30,40 @@ def load_levels(
 ) -> tl.tensor:  # fmt: skip
     """The int8 levels of `COUNT` columns from `start` on, both whole groups. Those past `WIDTH` mean nothing.
 
-    This undoes `formats.codes.pack_codes`. A place is a byte, or in 6 bits three, from which several codes come.
+    This undoes `formats.codes.pack_codes` on whole words, each of which holds the codes of four columns.
     """
     ROWS: tl.constexpr = rows.shape[0]
-    first = codes + rows * (WIDTH * BITS // 8) + start // 16 * (2 * BITS)
+    first = codes.to(tl.pointer_type(tl.uint32)) + rows * (WIDTH * BITS // 32) + start // 16 * BITS // 2
     if BITS == 8:
-        places = tl.arange(0, COUNT)[None, :]
-        levels = _level(tl.load(first + places, places < WIDTH - start, 0), OFFSET, 0, 0)
-    elif BITS == 6:
         places = tl.arange(0, COUNT // 4)[None, :]
-        at, inside = first + (places // 4 * 12 + places % 4), places // 4 * 16 < WIDTH - start
-        a, b, c = tl.load(at, inside, 0), tl.load(at + 4, inside, 0), tl.load(at + 8, inside, 0)
-        d = a >> 6 | b >> 6 << 2 | c >> 6 << 4
-        levels = _level(tl.join(tl.join(a & 63, c & 63), tl.join(b & 63, d)), OFFSET, 0, 0)
-        levels = levels.reshape(ROWS, COUNT // 16, 4, 4).trans(0, 1, 3, 2)
+        words = tl.load(first + places, within(start // 4 + places, WIDTH // 4), 0)
+    elif BITS == 6:
+        places = tl.arange(0, COUNT // 16)[None, :]
+        at, inside = first + 3 * places, within(start // 16 + places, WIDTH // 16)
+        a, b, c = tl.load(at, inside, 0), tl.load(at + 1, inside, 0), tl.load(at + 2, inside, 0)
+        d = a >> 6 & 0x03030303 | b >> 4 & 0x0C0C0C0C | c >> 2 & 0x30303030
+        words = _side_by_side(a & 0x3F3F3F3F, b & 0x3F3F3F3F, c & 0x3F3F3F3F, d)
     else:
-        places = tl.arange(0, COUNT // 2)[None, :]
-        runs, inside = first + places // 16 * (4 * BITS), places // 16 * 32 < WIDTH - start
-        halves = tl.load(runs + places % 16, inside, 0)
+        places = tl.arange(0, COUNT // 8)[None, :]
+        runs, inside = first + places // 4 * BITS, within(start // 8 + places, WIDTH // 8)
+        halves = tl.load(first + places if BITS == 4 else runs + places % 4, inside, 0)
+        low, high = halves & 0x0F0F0F0F, halves >> 4 & 0x0F0F0F0F
+        if BITS == 5:
+            fifths = tl.load(runs + 4, inside, 0) >> (places % 4).to(tl.uint32)
+            low, high = low | fifths << 4 & 0x10101010, high | fifths & 0x10101010
         if PTX and LOW_TABLE:
             CODE: tl.constexpr = lookup_instructions(LOW_TABLE, HIGH_TABLE)
-            low, high = tl.inline_asm_elementwise(CODE, "=r,=r,r", [halves], (tl.int8, tl.int8), True, 4)
-        else:
-            low, high = halves & 15, halves >> 4
-            if BITS == 5:
-                fifths = tl.load(runs + 16 + places % 4, inside, 0) >> (places % 16 // 4).to(tl.uint8)
-                low, high = low | fifths << 4 & 16, high | fifths & 16
-            low, high = _level(low, OFFSET, LOW_TABLE, HIGH_TABLE), _level(high, OFFSET, LOW_TABLE, HIGH_TABLE)
-        levels = tl.join(low, high).reshape(ROWS, COUNT // 32, 16, 2).trans(0, 1, 3, 2)
-    return levels.reshape(ROWS, COUNT)
+            low, high = tl.inline_asm_elementwise(CODE, "=r,=r,r", [halves], (tl.uint32, tl.uint32), True, 1)
+        words = tl.join(low, high).reshape(ROWS, COUNT // 32, 4, 2).trans(0, 1, 3, 2).reshape(ROWS, COUNT // 4)
+    if OFFSET and not LOW_TABLE:  # This takes the offset from each byte, and none borrows from its neighbour.
+        words = (words + (128 - OFFSET) * 0x01010101) ^ 0x80808080
+    levels = _side_by_side(
+        words.to(tl.int8), (words >> 8).to(tl.int8), (words >> 16).to(tl.int8), (words >> 24).to(tl.int8)
+    )
+    if LOW_TABLE and not PTX:
+        eight_levels = tl.where(levels < 8, tl.full((), LOW_TABLE, tl.int64), tl.full((), HIGH_TABLE, tl.int64))
+        levels = (eight_levels >> (levels % 8 * 8).to(tl.int64)).to(tl.int8)
+    return levels
 
 
 @triton.jit
@@ -69,23 +75,20 @@ def load_factors(
     GROUPS: tl.constexpr = WIDTH // GROUP
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     PAIR: tl.constexpr = 2 if FLOORS else 1
-    factors = tl.load(scales + (rows * BLOCKS + groups // (BLOCK // GROUP)) * PAIR + WHICH, groups < GROUPS, 0)
+    inside = within(groups, GROUPS)
+    factors = tl.load(scales + (rows * BLOCKS + groups // (BLOCK // GROUP)) * PAIR + WHICH, inside, 0)
     if scales.dtype.element_ty == tl.uint8:  # A power's byte is the exponent field of twice its value.
         factors = tl.maximum(factors.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True) * 0.5
     factors = factors.to(tl.float32)
     if steps is not None:
-        factors *= tl.load(steps + (rows * GROUPS + groups) * PAIR + WHICH, groups < GROUPS, 0).to(tl.float32)
+        factors *= tl.load(steps + (rows * GROUPS + groups) * PAIR + WHICH, inside, 0).to(tl.float32)
     return factors
 
 
 @triton.jit
-def _level(code: tl.tensor, OFFSET: tl.constexpr, LOW_TABLE: tl.constexpr, HIGH_TABLE: tl.constexpr) -> tl.tensor:
-    if LOW_TABLE:
-        eight_levels = tl.where(code < 8, tl.full((), LOW_TABLE, tl.int64), tl.full((), HIGH_TABLE, tl.int64))
-        level = eight_levels >> (code % 8 * 8).to(tl.int64)
-    else:
-        level = code - OFFSET
-    return level.to(tl.int8)
+def _side_by_side(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """A column of each in turn."""
+    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(a.shape[0], 4 * a.shape[1])
 
 
 @triton.constexpr_function

@@ -32,9 +32,13 @@ def _embed(
         values = tl.load(data + rows * COLUMNS + columns, columns < COLUMNS, 0.0).to(tl.float32)
     else:
         values = load_levels(data, rows, start, OUTPUTS, WIDTH, BITS, OFFSET, LOW_TABLE, HIGH_TABLE, False)
-        values, groups = values.to(tl.float32), columns // GROUP
-        floors = load_factors(scales, steps, rows, groups, 1, WIDTH, GROUP, BLOCK, FLOORS) if FLOORS else 0.0
-        values = tl.fma(values, load_factors(scales, steps, rows, groups, 0, WIDTH, GROUP, BLOCK, FLOORS), -floors)
+        groups = start // GROUP + tl.arange(0, OUTPUTS // GROUP)[None, :]
+        values = values.reshape(ROWS, OUTPUTS // GROUP, GROUP).to(tl.float32)
+        factors = load_factors(scales, steps, rows, groups, 0, WIDTH, GROUP, BLOCK, FLOORS)[:, :, None]
+        values *= factors  # This is exact.
+        if FLOORS:
+            values -= load_factors(scales, steps, rows, groups, 1, WIDTH, GROUP, BLOCK, FLOORS)[:, :, None]
+        values = values.reshape(ROWS, OUTPUTS)
         if ROTATED:
             values = rotate_back(values)
     if slots is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep.kernels.formats.quantized import Scheme
 from lockstep.kernels.ops.norm import Norm
-from lockstep.kernels.triton.arithmetic import round_to
+from lockstep.kernels.triton.arithmetic import round_to, within
 from lockstep.kernels.triton.ops import INTERPRETED, wrap_triton
 from lockstep.kernels.triton.rotation import rotate
 from lockstep.kernels.triton.statistics import row_statistics
@@ -41,7 +41,7 @@ def read_rows(
     """`COUNT` columns from `start` on, normalised. Those past the end are zeros."""
     starts, present, mean, inverse = source
     columns = start + tl.arange(0, COUNT)[None, :]
-    inside = columns < COLUMNS
+    inside = within(columns, COLUMNS)
     values = tl.load(starts + columns, present & inside, 0.0)
     if bias is not None:
         values = (values - mean) * inverse
@@ -57,10 +57,10 @@ def round_to_groups(values: tl.tensor, GROUP: tl.constexpr, ROTATED: tl.constexp
     if ROTATED:
         values = rotate(values)
     values = values.reshape(values.numel // GROUP, GROUP)
-    scales = tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0)
+    # As an integer NaN is the largest, and it must reach the logits to be reported. So must infinity, as NaN.
+    largest = tl.max(tl.abs(values).to(tl.int32, bitcast=True), 1, keep_dims=True).to(tl.float32, bitcast=True)
+    scales = tl.fma(largest, 0.0, tl.div_rn(largest, 127.0))
     rounded = tl.div_rn(values, tl.maximum(scales, 1e-30)) + _ROUNDER - _ROUNDER
-    # A maximum passes over NaN and int8 cannot hold it, but it must reach the logits to be reported.
-    scales += tl.sum(values * 0, 1, keep_dims=True)
     return rounded.to(tl.int8), scales, tl.sum(rounded, 1, keep_dims=True)
 
 

@@ -17,7 +17,7 @@ from lockstep.kernels.triton.activations import activate, activate_gated, soft_c
 from lockstep.kernels.triton.adapters import NO_UPDATES, Updates, add_updates
 from lockstep.kernels.triton.decoding import constants_of
 from lockstep.kernels.triton.operands import open_rows, stage
-from lockstep.kernels.triton.ops import INTERPRETED, power_of_two, wrap_triton
+from lockstep.kernels.triton.ops import INTERPRETED, power_of_two, targets_nvidia, wrap_triton
 from lockstep.kernels.triton.routing import Members, find_members
 from lockstep.kernels.triton.sums import dense_sums, quantized_sums
 from lockstep.kernels.triton.tiles import Tile, tiles
@@ -38,6 +38,7 @@ def _product(
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr, SOFTCAP: tl.constexpr,
     SCALE: tl.constexpr, SITES: tl.constexpr, TERMS: tl.constexpr, HIDDEN: tl.constexpr,
     EXPERTS: tl.constexpr, REPEATS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `members`, `row_count` counts tokens. Without `data`, `x` is the product, which only has to be finished."""
     outputs = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -62,7 +63,7 @@ def _product(
         else:
             totals = quantized_sums(
                 source, norm_weight, norm_bias, inputs, x_scales, x_sums, data, scales, steps, matrix_rows,
-                COLUMNS, WIDTH, BITS, OFFSET, LOW_TABLE, HIGH_TABLE, GROUP, BLOCK, FLOORS, ROTATED, PTX, STEP,
+                COLUMNS, WIDTH, BITS, OFFSET, LOW_TABLE, HIGH_TABLE, GROUP, BLOCK, FLOORS, ROTATED, PTX, STEP, STAGES,
             )  # fmt: skip
 
     if slots is not None:
@@ -163,8 +164,10 @@ def _entry(form: Scheme | torch.dtype, outputs: int) -> str:
 
 def _sizes(tile: Tile, form: Scheme | torch.dtype, outputs: int) -> Tile:
     """A tile as arguments of the kernel, fitted to the matrix."""
-    sizes = {name: size for name, size in tile.items() if name != "STAGED"}
+    sizes = {name: size for name, size in tile.items() if name != "STAGED"} | {"STAGES": tile.get("num_stages", 1)}
     sizes["OUTPUTS"] = min(tile["OUTPUTS"] * (16 if INTERPRETED else 1), max(16, power_of_two(outputs)))
+    if not (INTERPRETED or targets_nvidia()):  # AMD's matrix cores take no fewer, and its other path sums differently.
+        sizes["ROWS"] = tile["ROWS"] if isinstance(form, Scheme) else max(16, tile["ROWS"])
     if isinstance(form, Scheme) and form.rotated and not tile.get("STAGED"):
         sizes["STEP"] = max(tile["STEP"], form.unit // form.group)
     return sizes

@@ -27,8 +27,12 @@ def _factors() -> tl.tensor:
 
 @triton.jit
 def _mix(blocks: tl.tensor) -> tl.tensor:
+    """Each round pairs the values whose places differ in one bit. They stay where they are, so no layout changes."""
     COUNT: tl.constexpr = blocks.shape[0]
-    for _ in tl.static_range(6):
-        even, odd = blocks.reshape(COUNT, _ROTATION // 2, 2).split()
-        blocks = tl.join(even + odd, even - odd).permute(0, 2, 1).reshape(COUNT, _ROTATION)
+    signs = tl.where(tl.arange(0, 2) == 0, 1.0, -1.0)[None, None, :, None]
+    for level in tl.static_range(6):
+        pairs = blocks.reshape(COUNT, _ROTATION >> (level + 1), 2, 1 << level)
+        bits = pairs.to(tl.int32, bitcast=True)
+        partners = (tl.sum(bits, 2, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+        blocks = tl.fma(pairs, signs, partners).reshape(COUNT, _ROTATION)
     return blocks

@@ -6,7 +6,7 @@ They take `source` from `operands.open_rows`, and a vector of the matrix's rows.
 import triton
 import triton.language as tl
 
-from lockstep.kernels.triton.arithmetic import add_product, round_to
+from lockstep.kernels.triton.arithmetic import add_product, round_to, within
 from lockstep.kernels.triton.decoding import load_factors, load_levels
 from lockstep.kernels.triton.operands import read_rows, round_to_groups
 
@@ -21,7 +21,7 @@ def dense_sums(
     for start in range(0, COLUMNS, STEP):
         values = read_rows(source, norm_weight, norm_bias, start, STEP, COLUMNS)
         columns = start + tl.arange(0, STEP)[:, None]
-        weights = tl.load(starts + columns, columns < COLUMNS, 0.0)
+        weights = tl.load(starts + columns, within(columns, COLUMNS), 0.0)
         totals = add_product(round_to(values, weights.dtype), weights, totals)
     return totals
 
@@ -32,7 +32,7 @@ def quantized_sums(
     x_sums: tl.tensor, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, outputs: tl.tensor,
     COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr, OFFSET: tl.constexpr, LOW_TABLE: tl.constexpr,
     HIGH_TABLE: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, FLOORS: tl.constexpr, ROTATED: tl.constexpr,
-    PTX: tl.constexpr, GROUPS: tl.constexpr,
+    PTX: tl.constexpr, GROUPS: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A group's sum is an exact integer, whichever instruction makes it. Only the groups are added as floats.
 
@@ -42,7 +42,7 @@ def quantized_sums(
     STEP: tl.constexpr = GROUPS * GROUP
     outputs, present = outputs[:, None], source[1]
     totals = tl.full((outputs.shape[0], ROWS), 0, tl.float32)
-    for start in range(0, WIDTH, STEP):
+    for start in tl.range(0, WIDTH, STEP, num_stages=STAGES):  # Given here, the stages fetch the scales early too.
         groups = start // GROUP + tl.arange(0, GROUPS)[None, :]
         factors = load_factors(scales, steps, outputs, groups, 0, WIDTH, GROUP, BLOCK, FLOORS)[:, None, :]
         if x_scales is None:
@@ -50,7 +50,7 @@ def quantized_sums(
             levels, own_scales, own_sums = round_to_groups(values, GROUP, ROTATED)
         else:
             levels = read_rows(source, None, None, start, STEP, WIDTH).reshape(ROWS * GROUPS, GROUP)
-            at, inside = rows * (WIDTH // GROUP) + groups, present & (groups < WIDTH // GROUP)
+            at, inside = rows * (WIDTH // GROUP) + groups, present & within(groups, WIDTH // GROUP)
             own_scales = tl.load(x_scales + at, inside, 0.0)
             own_sums = tl.load(x_sums + at, inside, 0.0) if FLOORS else own_scales
         weights = load_levels(codes, outputs, start, STEP, WIDTH, BITS, OFFSET, LOW_TABLE, HIGH_TABLE, PTX)
