@@ -27,7 +27,7 @@ from triton.compiler import CompiledKernel
 import lockstep.kernels.triton  # noqa: F401
 from lockstep.kernels.formats.matrix import FORMATS, Matrix
 from lockstep.kernels.ops.adapters import Adapters
-from lockstep.kernels.ops.attention import Heads, attention, page_shape
+from lockstep.kernels.ops.attention import Heads, attention, page_shape, query_scales, rotation
 from lockstep.kernels.ops.convolution import convolution
 from lockstep.kernels.ops.delta_rule import DeltaHeads, delta_rule, snapshot_size
 from lockstep.kernels.ops.experts import Routing, experts
@@ -94,6 +94,12 @@ def run_attention(
         torch.empty(tokens, 1001, dtype=torch.bool) if masked else None,
         backend="triton",
     )  # fmt: skip
+
+
+def run_positions() -> None:
+    positions = torch.empty(1, dtype=torch.int64)
+    rotation(positions, torch.empty(64), 1.2, backend="triton")
+    query_scales(positions, 16_384, 0.1, backend="triton")
 
 
 def empty_matrix(rows: int, columns: int, format: str) -> Matrix:
@@ -171,6 +177,7 @@ def cases() -> Iterator[tuple[str, Callable[[], None]]]:
     yield "norm RMS, 16,384", partial(run_norm, 16_384, 16_384)
     yield "norm of layer inputs, 35 x 256", partial(run_norm, 35 * 256, 256, groups=35)
     yield "norm of value heads, 4 x 512", partial(run_norm, 40 * 512, 512, start=36 * 512, groups=4)
+    yield "positions", run_positions
     for phase, tokens in ("decode", 1), ("prefill", 512):
         yield f"{phase} convolution LFM2-1.2B", partial(run_convolution, tokens, 2048, 3)
         yield f"{phase} delta rule Qwen3.5-9B", partial(run_delta_rule, tokens, 16, 32, 128)

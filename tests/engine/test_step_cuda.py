@@ -20,7 +20,7 @@ pytest.importorskip("triton", reason="Triton is not installed")
 from lockstep.kernels.triton import ops
 
 GPU = torch.device("cuda:1")
-EVERY_STEP = {"prepare", "attend", "merge", "survey", "narrow", "collect", "settle", "draw", "finish", "generated"}
+EVERY_STEP = {"prepare", "attend", "turn", "survey", "narrow", "collect", "settle", "draw", "finish", "generated"}
 EVERY_STEP |= {"embed", "stage", "product"}
 
 

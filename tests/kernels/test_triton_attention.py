@@ -65,8 +65,13 @@ def check(
         )
 
     actual, expected = run("triton", device), run("reference", "cpu")
-    torch.testing.assert_close(actual[1:], expected[1:], equal_nan=True)
-    assert torch.equal(actual[2].nan_to_num(), expected[2].nan_to_num()), "values are rounded to nearest"
+    torch.testing.assert_close(actual[1], expected[1], equal_nan=True)
+    written = torch.zeros(paged.shape[1:], dtype=torch.bool)
+    for table, index, _ in places[places[:, TABLE] >= 0] if heads.writes else []:
+        written[1, :, tables[table, index // PAGE], index % PAGE, :size] = True
+    # Values are rounded to nearest, and one that is then not finite is stored as 0.
+    values = expected[2].masked_fill(written & ~expected[2].isfinite(), 0)
+    torch.testing.assert_close(actual[2], values, atol=0, rtol=0, equal_nan=True)
     torch.testing.assert_close(actual[0], expected[0], atol=TOLERANCE[dtype], rtol=0, equal_nan=True)
     return actual[0]
 
@@ -187,6 +192,13 @@ def test_a_query_beyond_fp16_is_not_capped_into_a_number(device):
 )
 def test_keys_split_over_programs(device, places, window):
     check(device, places, queries=3, kv_heads=1, capacity=1024, window=window)
+
+
+def test_a_gap_in_a_sequence_is_not_read(device):
+    def spoil(qkv, cache):
+        cache[:, 0, :, 6:76], cache[:, 0, :, 76:80] = torch.nan, 1
+
+    assert check(device, causal(0, 5) + causal(0, 80), window=5, spoil=spoil).isfinite().all()
 
 
 def test_a_token_may_see_less_than_itself(device):

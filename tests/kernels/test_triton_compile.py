@@ -66,7 +66,6 @@ def test_inductor_traces_through_the_kernels(run_module):
         "product": 3 * sum(most > 1 for most in TILES["quantized product"]),
         "prepare": 2,
         "attend": 2,
-        "merge": 2,
     }
     sampler = {"survey": 1, "narrow": 2, "collect": 1, "settle": 1, "draw": 1, "finish": 1}
     assert Counter(found["launches"]) == layers | sampler
@@ -79,13 +78,14 @@ def test_inductor_traces_through_the_kernels(run_module):
 
 
 def test_kernels_compile_for_every_gpu_without_spills(run_module):
-    cases = ["sample 262", "decode Qwen3", "prefill Phi-3", "embedding int6"]
+    cases = ["sample 262", "decode Qwen3", "prefill Phi-3", "positions", "embedding int6"]
     cases += ["product bf16, gated, 1 x", "adapted bf16, 2048", "product q6_k, 16 x", "experts int4, 1 tokens"]
     cases += ["norm RMS, 5376", "decode convolution", "prefill delta rule"]
     usages = run_module("bench.triton_resources", "--json", "--case", *cases)
     kernels = {"survey", "narrow", "collect", "settle", "draw", "finish", "edit", "restore"}
-    kernels |= {"prepare", "attend", "merge", "stage", "product", "shrink", "embed", "route", "enlist", "combine"}
     kernels |= {"normalize", "convolution", "convolve_heads", "remember", "gate_heads"}
+    kernels |= {"prepare", "attend", "turn", "sharpen"}
+    kernels |= {"stage", "product", "shrink", "embed", "route", "enlist", "combine"}
     for target in "sm_80", "sm_90", "sm_100", "gfx942":
         assert {usage["kernel"] for usage in usages if usage["target"] == target} == kernels
     most_shared = {"gfx942": 64 * 1024}  # Otherwise it is the least that a GPU since Ampere has.

@@ -50,16 +50,16 @@ def page_shape(size: int, dtype: torch.dtype) -> tuple[int, int]:
 
 def rotation(positions: Tensor, frequencies: Tensor, scale: float, *, backend: Backend) -> Tensor:
     """Rope's scaled cosines and then sines, float32 `[tokens, 2 * frequencies]`."""
-    if backend == "cpu":
-        return call(torch.ops.lockstep.cpu_rotation.default, positions, frequencies, scale)
+    if backend != "reference":
+        return call(getattr(torch.ops.lockstep, f"{backend}_rotation").default, positions, frequencies, scale)
     angles = positions[:, None].float() * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
 
 def query_scales(positions: Tensor, period: int, growth: float, *, backend: Backend) -> Tensor:
     """`1 + growth * log(1 + positions // period)`, by which Ministral 3 sharpens attention in a long context."""
-    if backend == "cpu":
-        return call(torch.ops.lockstep.cpu_query_scales.default, positions, period, growth)
+    if backend != "reference":
+        return call(getattr(torch.ops.lockstep, f"{backend}_query_scales").default, positions, period, growth)
     return 1 + growth * (positions.clamp(min=0) // period).float().log1p()
 
 
@@ -190,12 +190,15 @@ declare("cpu_attention" + ARGUMENTS)(attention_shape)
 declare("reference_attention" + ARGUMENTS)(attention_shape)
 library.impl("reference_attention", _reference, "CompositeExplicitAutograd")
 
+ROTATION_ARGUMENTS = "(Tensor positions, Tensor frequencies, float scale) -> Tensor"
+QUERY_SCALES_ARGUMENTS = "(Tensor positions, int period, float growth) -> Tensor"
 
-@declare("cpu_rotation(Tensor positions, Tensor frequencies, float scale) -> Tensor")
-def _rotation_shape(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+
+@declare("cpu_rotation" + ROTATION_ARGUMENTS)
+def rotation_shape(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     return frequencies.new_empty(positions.shape[0], 2 * frequencies.shape[0])
 
 
-@declare("cpu_query_scales(Tensor positions, int period, float growth) -> Tensor")
-def _query_scales_shape(positions: Tensor, *_: object) -> Tensor:
+@declare("cpu_query_scales" + QUERY_SCALES_ARGUMENTS)
+def query_scales_shape(positions: Tensor, *_: object) -> Tensor:
     return positions.new_empty(positions.shape, dtype=torch.float32)

@@ -44,9 +44,24 @@ TILES: dict[str, dict[int, Tile]] = {
         16: {"ROWS": 4, "OUTPUTS": 32, "STEP": 4, "num_warps": 4, "num_stages": 4},
         ANY: {"ROWS": 64, "OUTPUTS": 128, "STEP": 1, "STAGED": 1, "num_warps": 8, "num_stages": 4},
     },
-    # Attention.
-    #
-    #
+    # Attention, by the tokens of a pass. `ROWS` are query heads, spans are shared out until there are about `PROGRAMS`,
+    # and `PARTS` stored sums are loaded at once. A program that prepares heads takes so many `NUMBERS` of them.
+    # The page table and the keys take a stage each, so 3 stages load one block ahead and 5 stages two.
+    "attention": {
+        128: {"ROWS": 16, "PROGRAMS": 512, "PARTS": 8, "num_warps": 4, "num_stages": 5},
+        ANY: {"ROWS": 128, "PROGRAMS": 128, "PARTS": 2, "num_warps": 8, "num_stages": 3},
+    },
+    "attention, other GPUs": {
+        32: {"ROWS": 16, "PROGRAMS": 512, "PARTS": 8, "num_warps": 4, "num_stages": 3},
+        ANY: {"ROWS": 32, "PROGRAMS": 256, "PARTS": 2, "num_warps": 4, "num_stages": 3},
+    },
+    "attention, heads of 256": {
+        32: {"ROWS": 16, "PROGRAMS": 256, "PARTS": 8, "num_warps": 8, "num_stages": 3},
+        ANY: {"ROWS": 32, "PROGRAMS": 256, "PARTS": 2, "num_warps": 8, "num_stages": 3},
+    },
+    "attention, wider heads": {ANY: {"ROWS": 16, "PROGRAMS": 256, "PARTS": 4, "num_warps": 8, "num_stages": 3}},
+    "attention, float32 or masked": {ANY: {"ROWS": 16, "PROGRAMS": 256, "PARTS": 4, "num_warps": 8, "num_stages": 1}},
+    "attention, preparing": {ANY: {"NUMBERS": 512, "num_warps": 4}},
     # The recurrent layers. In "delta heads" a row is one head of one token. In "delta memories" an output is a column
     # of a memory, and four of them fill a warp. Long runs take one warp, which never waits for another.
     "convolution": {
