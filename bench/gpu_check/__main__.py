@@ -21,6 +21,7 @@ from bench.gpu_check.figures import describe_report
 from bench.gpu_check.records import PASSED, SKIPPED, write_json
 from bench.gpu_check.stages import STAGES, pick
 from bench.gpu_check.supervisor import supervise
+from bench.gpu_check.targets import judge_targets
 from lockstep import __version__
 from lockstep.apps.bench.meters import processor_name
 from lockstep.kernels.backends import resolve_device
@@ -86,6 +87,7 @@ def main() -> int:
     with closing(endings):
         for stage, record in endings:
             report["stages"][stage.name], report["seconds"] = asdict(record), round(time.monotonic() - started)
+            report["targets"] = judge_targets(report)
             write_json(arguments.output / "report.json", report)
             print(f"{report['seconds']:4} s  {stage.name}: {record.status}  {record.reason}".rstrip(), flush=True)
     print("", *describe_report(report), sep="\n\n")

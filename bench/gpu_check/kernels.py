@@ -1,165 +1,116 @@
 """Every Triton kernel against its reference, which runs on the CPU."""
 
-import math
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import lockstep.kernels.triton  # noqa: F401
-from bench.gpu_check.pages import scatter_pages
+from bench.gpu_check import workloads
 from bench.gpu_check.records import Row
 from bench.gpu_check.setting import Setting, judge
-from lockstep.kernels.formats.matrix import DENSE_FORMATS, Matrix
+from bench.gpu_check.workloads import Work
+from lockstep.kernels.formats.matrix import DENSE_FORMATS
 from lockstep.kernels.formats.quantized import SCHEMES
-from lockstep.kernels.formats.rounding import ROUNDED_FORMATS, quantize
-from lockstep.kernels.ops.adapters import NO_ADAPTER, Adapters, adapt, pack_term
-from lockstep.kernels.ops.attention import INDEX, PAGE, Heads, attention, rotation
-from lockstep.kernels.ops.linear import linear
-from lockstep.kernels.ops.lookup import embed
-from lockstep.kernels.ops.sample import sample
-from lockstep.support.sizes import round_up
 
-# With a 16-bit cache the kernel rounds queries and attention weights to its type too.
-_ATTENTION_TOLERANCES = {"bf16": 1.6e-2, "fp16": 2e-3, "fp32": 1e-5}
-# Temperature, top-p, min-p and top-k: greedy, plain, each filter alone and all of them together.
-_FILTERS = [(0, 1, 0, 0), (0.7, 1, 0, 0), (1.3, 1, 0, 40), (0.8, 0.9, 0, 0), (1.5, 1, 0.05, 0), (1.1, 0.8, 0.01, 50)]
+# Attention is judged by its largest difference. With a 16-bit cache the kernel rounds queries and attention weights
+# to its type too, and with an int8 one a last bit can round a new key or value to the next level.
+_ATTENTION_TOLERANCES = {"bf16": 1.6e-2, "fp16": 2e-3, "fp32": 1e-5, "int8": 1.6e-2}
+# The others are judged by that difference as a share of the largest result. One that was rounded to 16 bits is off by
+# more than `_EXACT`. `_ROUNDED` is for an input that the kernel makes and rounds, while the reference does not.
+_EXACT, _ROUNDED = 1e-4, 1e-2
 
 
-def check(setting: Setting) -> Iterator[Row]:
-    torch.manual_seed(0)
-    device, size = setting.device, setting.size
-    for vocab, dtype in size([(151_936, "fp32"), (50_257, "bf16")], [(1100, "fp32")]):
-        yield judge(f"sample, {vocab:,} {dtype} logits", partial(_sampling_error, device, vocab, dtype), 1e-4)
-
-    # Each run is a sequence, its first index and its number of tokens. Sequence -1 is filler.
-    long = size(2000, 200)
-    passes = {"decode": [(0, long, 1), (2, 17, 1)], "mixed": [(1, 30, size(300, 20)), (-1, 0, 1), (3, long, 1)]}
-    for (name, runs), (dtype, tolerance) in product(passes.items(), _ATTENTION_TOLERANCES.items()):
-        measure = partial(_attention_error, device, runs, dtype, *size((32, 8, 128), (2, 1, 16)))
-        yield judge(f"attention, {name}, {dtype}", measure, tolerance)
-    for name, dtype, heads, options in [
-        ("window and cap", "bf16", size((16, 8, 256), (2, 1, 24)), {"window": 100, "softcap": 5.0}),
-        ("mask", "fp16", size((9, 3, 64), (3, 1, 16)), {"masked": True}),
+def check_dense(setting: Setting) -> Iterator[Row]:
+    check = partial(_check, setting, counts=_counts(setting))
+    real, odd = setting.size(((4096, 4096), (3002, 600)), ((40, 300),) * 2)
+    for format, shape in product(DENSE_FORMATS, dict.fromkeys([real, odd])):
+        yield from check(f"product, {format}, {shape[1]} x {shape[0]}", _EXACT, workloads.product, format, *shape)
+    for format, shape, parts in [
+        ("bf16", real, "norm gated"),
+        ("int4", real, "norm gated"),
+        ("fp16", odd, "layer-norm bias gelu cap times residual"),
+        ("bf16", odd, "norm gated adapters"),
+        ("int8", odd, "bias residual adapters"),
     ]:
-        measure = partial(_attention_error, device, passes["mixed"], dtype, *heads, **options)
-        yield judge(f"attention, {name}, {dtype}", measure, _ATTENTION_TOLERANCES[dtype])
-
-    shapes = size([(4096, 4096), (3001, 600)], [(40, 300)])
-    for dtype, (outputs, columns), rows in product(["bf16", "fp16"], shapes, (1, 13, 70)):
-        measure = partial(_dense_error, device, dtype, rows, outputs, columns)
-        yield judge(f"product, {dtype}, {rows} x {columns} x {outputs}", measure, 1e-4)
-    for format in SCHEMES:
-        for outputs, columns in shapes:
-            measure = partial(_quantized_error, device, format, size((1, 13, 70), (1, 17)), outputs, columns)
-            yield judge(f"product, {format}, few and many rows x {columns} x {outputs}", measure, 1e-4)
-        yield judge(f"embedding, {format}", partial(_embedding_error, device, format, *shapes[-1]), 0.0)
-    for kind in "product", "embedding":
-        yield judge(f"adapters, {kind}", partial(_adapter_error, device, kind == "embedding", *shapes[-1]), 1e-4)
+        yield from check(f"product, {format}, {parts}", _ROUNDED, workloads.product, format, *shape, parts)
+    yield from _check(setting, "embedding, bf16", 0.0, workloads.embedding, 5, "bf16", *odd)
+    yield from _check(setting, "embedding, fp32, adapters", _EXACT, workloads.embedding, 5, "fp32", *odd, True)
 
 
-def _largest_difference(actual: Tensor, expected: Tensor) -> float:
-    return (actual.cpu().double() - expected.double()).abs().max().item()
+def check_quantized(setting: Setting, half: str) -> Iterator[Row]:
+    """Each format has kernels of its own to compile, so two stages take every other one."""
+    for format in list(SCHEMES)[int(half) :: 2]:
+        for shape in (shapes := setting.size([(4096, 4096), (3001, 600)], [(40, 300)])):
+            name = f"product, {format}, {shape[1]} x {shape[0]}"
+            yield from _check(setting, name, _EXACT, workloads.product, format, *shape, counts=_counts(setting))
+        yield from _check(setting, f"embedding, {format}", 0.0, workloads.embedding, 2, format, *shapes[-1])
 
 
-def _sampling_error(device: torch.device, vocab: int, dtype: str) -> float:
-    """Of the log-probabilities, if the tokens are the same."""
-    logits = (3 * torch.randn(len(_FILTERS), vocab)).to(DENSE_FORMATS[dtype])
-    settings = torch.tensor([row[:3] for row in _FILTERS], dtype=torch.float32)
-    counters = torch.tensor([(row[3], seed - 2**40, 2**31 + 5) for seed, row in enumerate(_FILTERS)])
-    expected = sample(logits, settings, counters, backend="reference")
-    actual = sample(logits.to(device), settings.to(device), counters.to(device), backend="triton")
-    same = torch.equal(actual.tokens.cpu(), expected.tokens)
-    return _largest_difference(actual.logprobs, expected.logprobs) if same else math.inf
+def check_attention(setting: Setting) -> Iterator[Row]:
+    """The long sequence has several spans of keys, and the prefill runs from one span into the next."""
+    size, long = setting.size, setting.size(2000, 300)
+    usual = size((32, 8, 128), (2, 1, 16))
+    mixed = [(1, size(30, 240), size(300, 34)), (-1, 0, 1), (3, long, 1)]
+    passes = {"decode": [(0, long, 1), (2, 17, 1)], "mixed": mixed}
+    cases = [(name, runs, dtype, usual, {}) for name, runs in passes.items() for dtype in _ATTENTION_TOLERANCES] + [
+        ("window and cap", mixed, "bf16", size((16, 8, 256), (2, 1, 24)), {"window": 100, "softcap": 5.0}),
+        ("mask", mixed, "fp16", size((9, 3, 64), (3, 1, 16)), {"masked": True}),
+        ("sinks", passes["decode"], "bf16", size((8, 2, 512), (2, 1, 16)), {"sinks": True}),
+    ]
+    for name, runs, dtype, heads, options in cases:
+        make = partial(workloads.attention, runs, dtype, *heads, **options)
+        yield from _check(setting, f"attention, {name}, {dtype}", _ATTENTION_TOLERANCES[dtype], make, relative=False)
 
 
-def _attention_error(
-    device: torch.device, runs: list[tuple[int, int, int]], dtype: str, queries: int, kv_heads: int, size: int,
-    masked: bool = False, **options: Any,
-) -> float:  # fmt: skip
-    """The cache is NaN beyond each sequence's history, so an entry that is read too early or not written shows."""
-    places = torch.tensor(
-        [(sequence, at, at + 1) for sequence, first, count in runs for at in range(first, first + count)]
-    )
-    capacity = round_up(int(places[:, INDEX].max()) + 1, PAGE)
-    cache = torch.full((2, 2, 4, kv_heads, capacity, round_up(size, PAGE)), torch.nan, dtype=DENSE_FORMATS[dtype])
-    for sequence, first, _ in runs:
-        cache[:, 1, sequence, :, :first].normal_()
-    qkv = torch.randn(len(places), (queries + 2 * kv_heads) * size)
-    norms = {"query_norm": torch.rand(size) + 0.5, "key_norm": torch.rand(size) + 0.5, "eps": 1e-6}
-    heads = Heads(queries, size, size**-0.5, **norms, **options)
-    angles = rotation(places[:, INDEX], torch.rand(size // 2), 1.0, backend="reference")
-    mask = torch.rand(len(places), capacity) < 0.7 if masked else None
-
-    def move(value: Any) -> Any:
-        return value.to(device, copy=True) if isinstance(value, Tensor) else value
-
-    paged, tables = scatter_pages(cache)
-    moved = map(move, (qkv, *paged, tables, 1, places))
-    actual = attention(*moved, Heads(*map(move, heads)), move(angles), move(mask), backend="triton")
-    return _largest_difference(
-        actual, attention(qkv, *paged, tables, 1, places, heads, angles, mask, backend="reference")
-    )
+def check_others(setting: Setting) -> Iterator[Row]:
+    size, check = setting.size, partial(_check, setting)
+    for vocab, dtype, edited in size(
+        [(151_936, "fp32", False), (50_257, "bf16", False), (151_936, "fp32", True)],
+        [(1100, "fp32", False), (1100, "fp32", True)],
+    ):
+        name = f"sample, {vocab:,} {dtype} logits{', edited' * edited}"
+        yield from check(name, 1e-4, workloads.sampling, 6, vocab, dtype, edited, relative=False)
+    for format, ornate in ("bf16", False), ("int4", False), ("mxfp4", True):
+        name, shape = f"experts, {format}{', every option' * ornate}", size((32, 8, 2048, 768), (3, 2, 64, 32))
+        yield from check(name, _ROUNDED, workloads.mixture, format, *shape, ornate, counts=_counts(setting))
+    for name, lengths in {"decode": [1] * 3, "mixed": [1, size(300, 18), 2]}.items():
+        yield from check(f"convolution, {name}", _EXACT, workloads.short_convolution, lengths, size(2048, 40))
+        yield from check(
+            f"delta rule, {name}", _EXACT, workloads.delta_network, lengths, *size((16, 32, 128), (1, 2, 16))
+        )
+    yield from check("norm", _EXACT, workloads.norm, size(2560, 40), counts=_counts(setting))
+    yield from check("layer norm in groups", _EXACT, workloads.norm, 70, size(256, 24), 3, True)
+    yield from check("rope's angles", _EXACT, workloads.rotation, 300, 64)
+    yield from check("query scales", _EXACT, workloads.query_scales, 300)
 
 
-def _relative_difference(actual: Tensor, expected: Tensor) -> float:
-    """As a share of the largest result. A result that was rounded to 16 bits is off by more than is allowed."""
-    return _largest_difference(actual, expected) / expected.abs().max().item()
+def _counts(setting: Setting) -> tuple[int, ...]:
+    """Numbers of rows that take different tiles."""
+    return setting.size((1, 13, 70, 600), (1, 17))
 
 
-def _dense_error(device: torch.device, dtype: str, rows: int, outputs: int, columns: int) -> float:
-    x, matrix = torch.randn(rows, columns), torch.randn(outputs, columns).to(DENSE_FORMATS[dtype])
-    actual = torch.ops.lockstep.triton_dense_product(x.to(device), matrix.to(device))
-    return _relative_difference(actual, x.to(matrix.dtype).double() @ matrix.double().T)
+def _check(
+    setting: Setting, name: str, tolerance: float, make: Callable[..., Work], *arguments: object,
+    counts: Sequence[int] = (), relative: bool = True,
+) -> Iterator[Row]:  # fmt: skip
+    """With `counts`, `make` is first given the last of them. Fewer rows must then keep the bits that they had."""
+
+    @cache
+    def results() -> tuple[Tensor, list[Tensor]]:
+        torch.manual_seed(0)
+        work = make(*counts[-1:], *arguments)
+        run = work.on("triton", setting.device)
+        return work.on("reference", torch.device("cpu"))(), [run(rows).cpu() for rows in counts or [None]]
+
+    def error() -> float:
+        return _largest_difference(*results()) / (results()[0].abs().max().item() if relative else 1)
+
+    yield judge(name, error, tolerance)
+    if counts:
+        yield judge(f"{name}: few rows beside many", lambda: _largest_difference(results()[1][-1], results()[1]), 0.0)
 
 
-def _quantized_error(device: torch.device, format: str, counts: tuple[int, ...], outputs: int, columns: int) -> float:
-    """The worst of a product for each number of rows in `counts`."""
-    x, (ours, reference) = torch.randn(sum(counts), columns), _quantized_pair(device, format, outputs, columns)
-    actual = torch.cat([linear(part, ours) for part in x.to(device).split(counts)])
-    return _relative_difference(actual, linear(x, reference))
-
-
-def _embedding_error(device: torch.device, format: str, rows: int, columns: int) -> float:
-    ids, (ours, reference) = torch.tensor([rows - 1, 0]), _quantized_pair(device, format, rows, columns)
-    return _largest_difference(embed(ours, ids.to(device)), embed(reference, ids))
-
-
-def _adapter_error(device: torch.device, has_ids: bool, outputs: int, columns: int) -> float:
-    """One adapter pairs gates and values, the other leaves out the first outputs, and one row has neither."""
-    slots, y = torch.tensor([1, NO_ADAPTER, 0, 1]), torch.randn(4, outputs)
-    x = torch.randint(columns, (4,)) if has_ids else torch.randn(4, columns)
-    first, weights = pack_term(torch.rand(38), torch.randn(38, columns), torch.randn(outputs, 19), 0)
-    second, more = pack_term(torch.rand(4), torch.randn(4, columns), torch.randn(outputs - 20, 4), 20)
-    table = torch.tensor([[[first]], [[second._replace(offset=len(weights))]]])
-    weights = torch.cat([weights, more])
-    expected = adapt(y, x, Adapters(slots, table, weights, slots, 19), "reference")
-    y, x, slots, table, weights = (tensor.to(device) for tensor in (y, x, slots, table, weights))
-    table[..., 0] += weights.data_ptr()
-    return _relative_difference(adapt(y, x, Adapters(slots, table, None, slots, 19), "triton"), expected)
-
-
-def _quantized_pair(device: torch.device, format: str, rows: int, columns: int) -> tuple[Matrix, Matrix]:
-    """The same random matrix for Triton on the device, and for the reference on the CPU."""
-    ours = Matrix(rows, columns, format, "triton").to_empty(device=device)
-    if format in ROUNDED_FORMATS:
-        ours.write(range(rows), quantize(torch.randn(rows, columns, device=device), format, "the matrix"))
-    else:
-        _randomize(ours)
-    reference = Matrix(rows, columns, format, "reference").to_empty(device="cpu")
-    reference.load_state_dict(ours.state_dict())
-    return ours, reference
-
-
-def _randomize(matrix: Matrix) -> None:
-    """Any bytes are valid codes and steps. The scales then make the weights about as large as 1."""
-    scheme = SCHEMES[matrix.format]
-    for buffer in matrix.buffers():
-        buffer.random_()
-    if scheme.scaling == "powers":
-        matrix.scales.random_(124, 128)
-    else:
-        matrix.scales.normal_(std=2 / max(scheme.levels) / (1 if matrix.steps is None else 64))
+def _largest_difference(whole: Tensor, beginnings: Sequence[Tensor]) -> float:
+    return torch.stack([(rows.double() - whole[: len(rows)]).abs().max() for rows in beginnings]).max().item()

@@ -1,4 +1,4 @@
-"""The five laws of exactness. They are promised on the CPU back end alone, so one that breaks here fails nothing."""
+"""The five laws of exactness. One that breaks fails the stage."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,12 +9,25 @@ from bench.gpu_check.setting import Setting
 from lockstep import Completion, Engine, SamplingParams, Score
 
 
-def check(setting: Setting) -> Iterator[Row]:
-    load = partial(setting.engine, setting.checkpoint("judged"), max_batch=4, max_seq_len=512)
-    stem, new = setting.prompt(300), setting.size(24, 3)
+def check(setting: Setting, shape: str) -> Iterator[Row]:
+    for weights in setting.size(("bf16", "int4"), ("int4" if shape == "mixture" else "bf16",)):
+        for row in _check_laws(setting, shape, weights):
+            yield row | {
+                "shape": shape,
+                "weights": weights,
+                "check": f"{weights}, {row['law']}",
+                "passed": row["holds"],
+            }
+
+
+def _check_laws(setting: Setting, shape: str, weights: str) -> Iterator[Row]:
+    """One request decodes across the end of a span of keys, and the longest prompt takes two chunks."""
+    load = partial(setting.engine, setting.checkpoint(shape, weights), max_batch=4, max_seq_len=1024, prefill_chunk=512)
+    stem, new = setting.prompt(700), setting.size(24, 2)
+    sampled = partial(SamplingParams, max_tokens=new, top_p=setting.size(0.9, 1.0), ignore_eos=True)
     # The last request repeats itself, so that it has n-gram drafts.
-    prompts = [stem[:length] for length in setting.size((3, 41, 300), (20,))] + [[5] * 8]
-    params = [SamplingParams(max_tokens=new, seed=seed, top_p=0.9, ignore_eos=True) for seed in range(len(prompts) - 1)]
+    prompts = [stem[:length] for length in setting.size((3, 250, 700), (3,))] + [[5] * 4]
+    params = [sampled(seed=seed) for seed in range(len(prompts) - 1)]
     params.append(SamplingParams(max_tokens=new + 1, seed=0, logit_bias={5: 30}, ignore_eos=True))
     requests = list(zip(prompts, params, strict=True))
 

@@ -9,6 +9,7 @@ Row = dict[str, Any]  # One check or one figure. A check fails if its "passed" i
 
 # A stage's process sets these. The supervisor sets "crashed", "timed out", "not run" and, for memory, "skipped".
 RUNNING, READY, PASSED, FAILED, SKIPPED = "running", "ready", "passed", "failed", "skipped"
+SHARING = "sharing"  # It has been timed, and waits for the others to be resumed.
 
 
 @dataclass

@@ -2,10 +2,11 @@
 
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import product
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,18 +20,31 @@ from lockstep.apps.bench.samplers import FILTERS, Lineup
 from lockstep.models.families import read_architecture
 
 # Continues each prompt by so many tokens. Returns the seconds to the first token and to the last.
-Generate = Callable[[list[list[int]], int], tuple[float, float]]
+Generate = Callable[..., tuple[float, float]]
 
 CONTEXT = 8  # The prompts of a batch of 32 then fit one pass, so that the batch is full from its first token on.
+_PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.1}
 _WARM_UPS = 2  # PyTorch's own CUDA graphs are recorded in the second run.
+
+
+class _Case(NamedTuple):
+    batch: int
+    context: int
+    new: int  # It is 1 for a prefill.
+    penalized: bool = False
+
+    def __str__(self) -> str:
+        decoding = f"decode{' with penalties' * self.penalized}, batch {self.batch}"
+        return decoding if self.new > 1 else f"prefill of {self.context}"
 
 
 class _Work:
     """The sizes of what is timed."""
 
     def __init__(self, setting: Setting) -> None:
-        self.batches, self.new, self.prefill, self.rounds = setting.size(((1, 32), 64, 512, 3), ((1, 2), 2, 20, 1))
-        self.capacity = CONTEXT + self.new
+        self.batches, new, prefills, self.rounds = setting.size(((1, 32), 64, (512, 2048), 3), ((1, 2), 2, (20,), 1))
+        self.capacity, self.longest = CONTEXT + new, max(prefills) + 1
+        self.cases = [_Case(batch, CONTEXT, new) for batch in self.batches] + [_Case(1, each, 1) for each in prefills]
 
 
 def time_samplers(setting: Setting) -> Iterator[Row]:
@@ -42,24 +56,33 @@ def time_samplers(setting: Setting) -> Iterator[Row]:
         yield lineup.time(rounds) | {"vocab": vocab}
 
 
-def time_lockstep(setting: Setting, shape: str, weights: str) -> Iterator[Row]:
-    work = _Work(setting)
-    run, size = _lockstep(setting, shape, weights, "auto", max(work.batches), work.prefill + 1)
-    yield from _time(setting, run, size, {"engine": "Lockstep", "shape": shape, "weights": weights}, prefill=True)
+def time_lockstep(setting: Setting, shape: str, weights: str, products: str = "own") -> Iterator[Row]:
+    """With the "vendor" `products`, the engine is loaded with `invariant=False`."""
+    work, invariant = _Work(setting), products != "vendor"
+    cases = work.cases + [work.cases[1]._replace(penalized=True)] * (invariant and weights == "bf16")
+    run, size = _lockstep(
+        setting, shape, weights, None, max_batch=max(work.batches), max_seq_len=work.longest, invariant=invariant,
+        kv_cache_memory_bytes=setting.size(1 << 30, None),
+    )  # fmt: skip
+    engine = "Lockstep" if invariant else "Lockstep, `invariant=False`"
+    yield from _time(setting, run, size, {"engine": engine, "shape": shape, "weights": weights}, cases)
 
 
 def time_mode(setting: Setting, mode: str) -> Iterator[Row]:
-    run, size = _lockstep(setting, "0.6B", "bf16", mode, 1, _Work(setting).capacity)
+    with setting.pretending() if mode == "replay" else nullcontext():
+        run, size = _lockstep(
+            setting, "0.6B", "bf16", mode, max_batch=1, max_seq_len=_Work(setting).capacity, prefill_chunk=CONTEXT
+        )
     yield from _time(setting, run, size, {"loop": "Engine", "mode": mode, "shape": "0.6B"})
 
 
-def _lockstep(setting: Setting, shape: str, weights: str, mode: str, batch: int, length: int) -> tuple[Generate, int]:
+def _lockstep(setting: Setting, shape: str, weights: str, mode: str | None, **options: Any) -> tuple[Generate, int]:
     """With the bytes that its weights take."""
-    checkpoint = setting.checkpoint(shape, weights)
-    engine = setting.engine(checkpoint, mode, max_batch=batch, max_seq_len=length, enable_prefix_caching=False)
+    engine = setting.engine(setting.checkpoint(shape, weights), mode, enable_prefix_caching=False, **options)
 
-    def run(prompts: list[list[int]], new: int) -> tuple[float, float]:
-        outs = engine.generate_batch(prompts, SamplingParams(max_tokens=new, temperature=0, ignore_eos=True))
+    def run(prompts: list[list[int]], new: int, **penalties: float) -> tuple[float, float]:
+        params = SamplingParams(max_tokens=new, temperature=0, ignore_eos=True, **penalties)
+        outs = engine.generate_batch(prompts, params)
         if error := next((out.error for out in outs if out.error), None):
             raise error
         return outs[0].timings.time_to_first_token, outs[0].timings.total
@@ -120,7 +143,7 @@ def time_transformers(setting: Setting, shape: str) -> Iterator[Row]:
         return clock.stop()
 
     labels = {"engine": f"transformers {transformers.__version__}", "shape": shape, "weights": "bf16"}
-    yield from _time(setting, run, sum(weight.nbytes for weight in model.parameters()), labels, prefill=True)
+    yield from _time(setting, run, sum(weight.nbytes for weight in model.parameters()), labels, work.cases)
 
 
 class _Clock:
@@ -140,27 +163,28 @@ class _Clock:
         return perf_counter() - self._start
 
 
-def _time(setting: Setting, run: Generate, weight_bytes: int, labels: Row, prefill: bool = False) -> Iterator[Row]:
-    """Decoding at batch 1 or, with `prefill`, at every batch size and then a prefill."""
+def _time(
+    setting: Setting, run: Generate, weight_bytes: int, labels: Row, cases: Sequence[_Case] = ()
+) -> Iterator[Row]:
+    """Without `cases`, it times decoding at batch 1."""
     work = _Work(setting)
-    cases = [(batch, CONTEXT, work.new) for batch in (work.batches if prefill else [1])]
-    cases += [(1, work.prefill, 1)] * prefill
+    cases = cases or work.cases[:1]
 
-    def rounds(batch: int, context: int, new: int, count: int) -> Sequence[tuple[float, float]]:
-        return [
-            run([setting.prompt(context, turn * batch + row) for row in range(batch)], new) for turn in range(count)
-        ]
+    def rounds(case: _Case, count: int) -> Sequence[tuple[float, float]]:
+        prompts = [setting.prompt(case.context, seed) for seed in range(count * case.batch)]
+        return [run(prompts[turn::count], case.new, **_PENALTIES if case.penalized else {}) for turn in range(count)]
 
-    for case in cases:
-        rounds(*case, setting.size(_WARM_UPS, 1))
+    for case in setting.size(cases, cases[:1]):
+        rounds(case, setting.size(_WARM_UPS, 1))
     yield ALONE
     bandwidth = read_bandwidth(setting.device, 1, setting.size(SIZE, 1 << 20))
-    read = weight_bytes * Shape(read_architecture(setting.config(labels["shape"]))).share_read()
-    for batch, context, new in cases:
-        times = rounds(batch, context, new, work.rounds)
+    weights = labels.get("weights", "bf16")
+    read = weight_bytes * Shape(read_architecture(setting.config(labels["shape"]))).share_read(1, weights)
+    for case in cases:
+        (batch, context, new, _), times = case, rounds(case, work.rounds)
         rates = [batch * (new - 1) / (last - first) if new > 1 else context / last for first, last in times]
         yield labels | {
-            "work": f"decode, batch {batch}" if new > 1 else f"prefill of {context}",
+            "work": str(case),
             "tokens_per_second": median(rates),
             "bandwidth_share": read * median(rates) / batch / bandwidth if new > 1 else None,
             "read_gigabytes_per_second": bandwidth / 1e9,

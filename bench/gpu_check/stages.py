@@ -1,5 +1,6 @@
 """The stages, in order of value."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,26 +15,42 @@ class Stage(NamedTuple):
     arguments: tuple[str, ...] = ()
 
 
+_TUNERS = 4
+
 STAGES = (
-    Stage("kernels", f"{_HERE}.kernels.check", 240, 2),
-    Stage("values", f"{_HERE}.engines.check_values", 330, 2),
-    Stage("replay", f"{_HERE}.engines.check_replay", 150, 2),
-    Stage("laws", f"{_HERE}.laws.check", 200, 2),
+    Stage("kernels-dense", f"{_HERE}.kernels.check_dense", 330, 2),
+    Stage("kernels-attention", f"{_HERE}.kernels.check_attention", 330, 2),
+    Stage("kernels-others", f"{_HERE}.kernels.check_others", 330, 2),
+    *(
+        Stage(f"kernels-quantized-{half + 1}", f"{_HERE}.kernels.check_quantized", 400, 2, (str(half),))
+        for half in (0, 1)
+    ),
+    Stage("values", f"{_HERE}.values.check", 330, 2),
+    *(Stage(f"laws-{shape}", f"{_HERE}.laws.check", 330, 2, (shape,)) for shape in ("dense", "mixture", "hybrid")),
+    Stage("replay", f"{_HERE}.replay.check", 330, 2),
+    Stage("decode-8B", f"{_HERE}.speed.time_lockstep", 300, 21, ("8B", "bf16")),
+    Stage("decode-0.6B", f"{_HERE}.speed.time_lockstep", 300, 4, ("0.6B", "bf16")),
+    Stage("decode-8B-int4", f"{_HERE}.speed.time_lockstep", 300, 10, ("8B", "int4")),
     Stage("sampler", f"{_HERE}.speed.time_samplers", 240, 2),
-    Stage("decode-0.6B", f"{_HERE}.speed.time_lockstep", 300, 5, ("0.6B", "bf16")),
-    Stage("decode-8B", f"{_HERE}.speed.time_lockstep", 330, 21, ("8B", "bf16")),
-    Stage("transformers-0.6B", f"{_HERE}.speed.time_transformers", 360, 4, ("0.6B",)),
-    Stage("transformers-8B", f"{_HERE}.speed.time_transformers", 360, 19, ("8B",)),
+    Stage("loading", f"{_HERE}.values.check_loading", 330, 4),
+    Stage("vendor-0.6B", f"{_HERE}.speed.time_lockstep", 300, 4, ("0.6B", "bf16", "vendor")),
+    Stage("vendor-8B", f"{_HERE}.speed.time_lockstep", 300, 21, ("8B", "bf16", "vendor")),
+    # These stop by themselves, when they have used their share of the check's time.
+    *(
+        Stage(f"tiles-{share + 1}", f"{_HERE}.tuning.tune", math.inf, 4, (str(share), str(_TUNERS)))
+        for share in range(_TUNERS)
+    ),
     *(
         Stage(f"modes-{mode}", f"{_HERE}.speed.time_mode", 330, 3, (mode,))
-        for mode in ("eager", "default", "reduce-overhead", "max-autotune", "aot")
+        for mode in ("replay", "eager", "default", "reduce-overhead", "max-autotune", "aot")
     ),
+    Stage("transformers-0.6B", f"{_HERE}.speed.time_transformers", 360, 4, ("0.6B",)),
+    Stage("transformers-8B", f"{_HERE}.speed.time_transformers", 360, 19, ("8B",)),
+    Stage("decode-8B-int8", f"{_HERE}.speed.time_lockstep", 300, 13, ("8B", "int8")),
     *(
         Stage(f"modes-torchtune-{mode}", f"{_HERE}.speed.time_torchtune", 300, 3, (mode,))
         for mode in ("default", "reduce-overhead")
     ),
-    Stage("decode-8B-int4", f"{_HERE}.speed.time_lockstep", 330, 10, ("8B", "int4")),
-    Stage("decode-8B-int8", f"{_HERE}.speed.time_lockstep", 330, 13, ("8B", "int8")),
 )
 
 

@@ -1,7 +1,7 @@
 """Runs each stage in a process of its own.
 
 Compiling takes most of the time and one core for each stage, so several stages prepare at once. When one is ready
-to be timed, all the others are suspended until it has ended.
+to be timed, all the others are suspended until it has ended, or says that it will share the machine again.
 """
 
 import os
@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bench.gpu_check.records import FAILED, PASSED, READY, SKIPPED, Record
+from bench.gpu_check.records import FAILED, PASSED, READY, SHARING, SKIPPED, Record
 from bench.gpu_check.stages import Stage
 
 ROOT = Path(__file__).parents[2]
@@ -25,19 +25,19 @@ _TICK = 0.1  # Seconds between looks at the stages.
 class _Process:
     """A stage that has begun, with the compilers that it starts."""
 
-    def __init__(self, stage: Stage, folder: Path, device: str, environment: dict[str, str]) -> None:
+    def __init__(self, stage: Stage, folder: Path, device: str, environment: dict[str, str], deadline: float) -> None:
         self.stage, self.seconds, self._path = stage, 0.0, folder / f"{stage.name}.json"
         Record().write(self._path)
-        command = [sys.executable, "-u", "-m", "bench.gpu_check.worker", self._path, device, stage.work]
+        command = [sys.executable, "-u", "-m", "bench.gpu_check.worker", self._path, device, str(deadline)]
         with (folder / f"{stage.name}.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [*command, *stage.arguments], cwd=ROOT, env=environment, process_group=0,
+                [*command, stage.work, *stage.arguments], cwd=ROOT, env=environment, process_group=0,
                 stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0,
             )  # fmt: skip
 
     @property
-    def is_ready(self) -> bool:
-        return Record.read(self._path).status == READY
+    def status(self) -> str:
+        return Record.read(self._path).status
 
     @property
     def is_over(self) -> bool:
@@ -83,10 +83,10 @@ def supervise(
                     stage = waiting.popleft()
                     yield unstarted(stage, SKIPPED, f"it needs {stage.gigabytes:g} GB, and {gigabytes:.0f} are free")
                 elif waiting[0].gigabytes + sum(each.stage.gigabytes for each in running) <= gigabytes:
-                    running.append(_Process(waiting.popleft(), folder, device, environment))
+                    running.append(_Process(waiting.popleft(), folder, device, environment, deadline))
                 else:
                     break
-            if not timed and (timed := next((each for each in running if each.is_ready), None)):
+            if not timed and (timed := next((each for each in running if each.status == READY), None)):
                 for other in set(running) - {timed}:
                     other.send(signal.SIGSTOP)
                 timed.go()
@@ -96,7 +96,9 @@ def supervise(
                 if process.is_over:
                     running.remove(process)
                     yield process.stage, process.end()
-            if timed and timed not in running:
+            if timed and (timed not in running or timed.status == SHARING):
+                if timed in running:
+                    timed.go()
                 timed = None
                 for other in running:
                     other.send(signal.SIGCONT)

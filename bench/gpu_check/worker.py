@@ -1,4 +1,4 @@
-"""The program that runs one stage: `worker RECORD DEVICE MODULE.FUNCTION [ARGUMENT ...]`."""
+"""The program that runs one stage: `worker RECORD DEVICE DEADLINE MODULE.FUNCTION [ARGUMENT ...]`."""
 
 import faulthandler
 import importlib
@@ -7,17 +7,17 @@ import sys
 import traceback
 from pathlib import Path
 
-from bench.gpu_check.records import FAILED, PASSED, READY, RUNNING, SKIPPED, Record
-from bench.gpu_check.setting import ALONE, Setting, Unavailable, describe_error
+from bench.gpu_check.records import FAILED, PASSED, READY, RUNNING, SHARING, SKIPPED, Record
+from bench.gpu_check.setting import ALONE, SHARED, Setting, Unavailable, describe_error
 
 
-def run(path: Path, device: str, work: str, *arguments: str) -> None:
+def run(path: Path, device: str, deadline: str, work: str, *arguments: str) -> None:
     record, (module, function) = Record(), work.rsplit(".", 1)
     try:
         stage = getattr(importlib.import_module(module), function)
-        for row in stage(Setting.on(device), *arguments):
-            if row is ALONE:
-                record.status = READY
+        for row in stage(Setting.on(device, float(deadline)), *arguments):
+            if row is ALONE or row is SHARED:
+                record.status = READY if row is ALONE else SHARING
                 record.write(path)
                 input()
                 record.status = RUNNING

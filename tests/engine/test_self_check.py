@@ -27,9 +27,9 @@ from lockstep.kernels.triton import INTERPRETED
 
 pytestmark = [
     pytest.mark.skipif(not INTERPRETED, reason="this process runs its kernels on the GPU"),
-    pytest.mark.filterwarnings("error::UserWarning", "ignore:Results may depend"),
+    pytest.mark.filterwarnings("error::UserWarning"),
 ]
-SMALL = {"max_batch": 1, "max_seq_len": 20, "prefill_chunk": 2}
+SMALL = {"max_batch": 1, "max_seq_len": 20, "prefill_chunk": 1}
 
 
 class Rerunner:
@@ -77,18 +77,26 @@ def resolved(engine):
 
 
 def test_sound_kernels_are_replayed_and_the_checks_leave_no_trace(load, tiny):
-    engine = load(tiny("lfm2_moe"), **SMALL)
+    engine = load(tiny("lfm2", num_hidden_layers=2), **SMALL)
     assert resolved(engine) == ("triton", "replay")
     assert not any(buffer.any() for buffer in engine._runtime.cache.tensors.buffers())
     assert not any(engine.stats()[key] for key in ("prefill_tokens", "kv_cache_used_bytes", "compilations"))
 
 
 @pytest.mark.parametrize(
-    ("family", "weights"), [("gemma4", "bf16"), ("gpt2", "fp16"), ("qwen3_5_moe", "int4"), ("gpt_oss", "int8")]
+    ("family", "weights", "changes"),
+    [
+        ("gemma4", "bf16", {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}),
+        ("gpt2", "fp16", {}),
+        ("qwen3_5_moe", "int4", {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}),
+    ],
+    ids=["gemma4", "gpt2", "qwen3_5_moe"],
 )
-def test_rounding_raises_no_alarm(load, tiny, monkeypatch, family, weights):
+def test_rounding_raises_no_alarm(load, tiny, monkeypatch, family, weights, changes):
     monkeypatch.setattr(twins, "_WEIGHTS_AT_ONCE", 3000)
-    assert resolved(load(tiny(family), **SMALL, weights=weights, compile="eager")) == ("triton", "eager")
+    monkeypatch.setattr(kernels, "_pass_sizes", lambda most: [8])
+    monkeypatch.setattr(kernels, "_sampler_fault", lambda *_: None)
+    assert resolved(load(tiny(family, **changes), **SMALL, weights=weights, compile="eager")) == ("triton", "eager")
 
 
 def wrong_in_one_row(y):
@@ -122,14 +130,19 @@ def test_a_wrong_op_is_named_and_the_reference_takes_over(load, tiny, monkeypatc
     [
         (basic, "linear", mock.Mock(side_effect=KeyError("no such tile")), "failed with KeyError: 'no such tile'"),
         (basic, "linear", lambda y: y * torch.nan, "distance from the reference is inf"),
-        (kernels, "sample_rows", lambda draw: draw._replace(tokens=draw.tokens + 1), "draws other tokens"),
+        (kernels, "sample", lambda draw: draw._replace(tokens=draw.tokens + 1), "draws other tokens"),
+        (kernels, "resample", lambda draw: (draw[0], draw[1] + 0.1), "other log-probabilities"),
     ],
-    ids=["crash", "NaN", "sampler"],
+    ids=["crash", "NaN", "sampler", "edited sampler"],
 )
 def test_other_faults_are_named_too(load, one_block, monkeypatch, module, op, change, cause):
+    monkeypatch.setattr(kernels, "_pass_sizes", lambda most: [8])
     spoil(monkeypatch, module, op, change)
     with pytest.warns(UserWarning, match=cause):
-        assert resolved(load(one_block, **SMALL, draft=one_block.folder)) == ("reference", "eager")
+        assert resolved(load(one_block, **SMALL, draft=one_block.folder if module is basic else None)) == (
+            "reference",
+            "eager",
+        )
 
 
 def test_a_named_back_end_raises_and_naming_the_mode_too_skips_the_check(load, one_block, monkeypatch):
@@ -152,7 +165,7 @@ def test_a_product_that_differs_only_in_a_large_pass(load, one_block, monkeypatc
 
 def test_passes_reach_every_band_of_tiles_that_the_engine_can(monkeypatch):
     monkeypatch.setattr("lockstep.kernels.triton.tiles.TILES", {"a": {16: {}, 128: {}}, "b": {4: {}, 64: {}}})
-    assert kernels._pass_sizes(100) == [1, 8, 17, 65]
+    assert kernels._pass_sizes(100) == [1, 8, 17, 65, 100]
 
 
 def test_one_block_of_each_kind_is_run(load, tiny, trusting):

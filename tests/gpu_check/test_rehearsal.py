@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.gpu_check.setting import Setting
+from bench.gpu_check.setting import Rerunner, Setting
 from bench.gpu_check.stages import STAGES
 from tests.extras import MODULES, needs
 
 pytest.importorskip("triton", reason="Triton is not installed")
-from bench.gpu_check import engines, kernels, laws
+from bench.gpu_check import kernels, laws, replay, workloads
 from lockstep.kernels import triton as backend
 
 ROOT = Path(__file__).parents[2]
@@ -74,8 +74,10 @@ def test_a_report_becomes_a_pages_figures_unless_it_is_a_rehearsal(output, repor
     text, decoding = page.read_text(), report["stages"]["decode-8B"]["rows"][0]
     assert "Measured on A card" in text and "| replay | crashed | exit status -11 |" in text and "stale" not in text
     assert f"| Lockstep | 8B | bf16 | decode, batch 1 | {decoding['tokens_per_second']:,.0f} |" in text
-    assert len(re.findall(r"^\| \w+ = \w+ \| (?:yes|no) ", text, re.MULTILINE)) == 5
-    assert len(re.findall(r"^\| (?:Engine|torchtune's) \| [\w-]+ \| 0\.6B ", text, re.MULTILINE)) == 7
+    assert "5 of 5 in `laws-hybrid`" in text and "| The five laws hold | 15 of 15 | not measured |" in text
+    assert "| Lockstep, `invariant=False` | 8B | bf16 | prefill of 20 |" in text and "with penalties, batch 2" in text
+    assert {row["verdict"] for row in report["targets"]} == {"not measured"}
+    assert len(re.findall(r"^\| (?:Engine|torchtune's) \| [\w-]+ \| 0\.6B ", text, re.MULTILINE)) == 8
 
 
 def test_it_needs_no_optional_package_and_no_command_line_library(tmp_path):
@@ -103,38 +105,50 @@ def test_mistakes_are_refused(tmp_path, flags, cause):
 
 
 @interpreted
-def test_the_first_stage_launches_every_kernel_and_notices_wrong_results(monkeypatch):
+def test_the_first_stages_launch_every_kernel_and_notice_wrong_results(monkeypatch):
+    """The kernels are noted but not run, and results that are slightly wrong take the place of theirs."""
     from triton.runtime.interpreter import InterpretedFunction
 
-    launched, run = set(), InterpretedFunction.run
-    spoiled = {"_multiply": 6, "_dequantize": 4, "_project": 2, "_attend": 6, "_finish": 6}  # The result's place.
-    spoiled["_expand"] = 3
+    launched, bind = set(), workloads.Work.on
 
-    def run_and_spoil(kernel, *arguments, **options):
-        run(kernel, *arguments, **options)
-        launched.add(name := kernel.fn.__name__)
-        if name in spoiled:
-            arguments[spoiled[name]].add_(0.05)
+    def spoil(work, backend, device):
+        call, reference = bind(work, backend, device), bind(work, "reference", device)
 
-    monkeypatch.setattr(InterpretedFunction, "run", run_and_spoil)
-    rows = list(kernels.check(CPU))
+        def spoiled(rows=None):
+            call(rows)
+            return reference(rows) * (1.03 + 0.01 * (rows == 1)) + 0.02
+
+        return spoiled if backend == "triton" else call
+
+    monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *_, **__: launched.add(kernel.fn.__name__))
+    monkeypatch.setattr(workloads.Work, "on", spoil)
+    stages = [stage for stage in STAGES if stage.name.startswith("kernels")]
+    rows = [row for stage in stages for row in getattr(kernels, stage.work.split(".")[-1])(CPU, *stage.arguments)]
     assert [row for row in rows if row["passed"] or "cause" in row] == []
-    sources = "".join(file.read_text() for file in Path(backend.__file__).parent.glob("*.py"))
+    sources = "".join(file.read_text() for file in Path(backend.__file__).parent.rglob("*.py"))
     assert launched == set(re.findall(r"wrap_triton\((\w+)\)", sources))
 
 
 @interpreted
-def test_a_replay_that_does_nothing_is_noticed(monkeypatch):
-    monkeypatch.setattr(engines._Rerunner, "capture", lambda self, run: (outputs := run()) and (lambda: outputs))
-    assert [row["passed"] for row in engines.check_replay(CPU)] == [False, False]
+def test_a_graph_that_is_wrong_only_for_several_tokens_is_noticed(monkeypatch):
+    def capture(self, run):
+        def spoiled():
+            tokens, logprobs, *others = run()
+            return tokens, logprobs - 1e-6 * (len(tokens) > 1), *others
+
+        return spoiled
+
+    monkeypatch.setattr(Rerunner, "capture", capture)
+    row = next(replay.check(CPU))
+    assert not row["passed"] and 0 < row["error"] < 1e-5
 
 
 @interpreted
-def test_a_dependence_on_the_batch_is_reported(monkeypatch):
-    from lockstep.kernels.ops import linear
+def test_a_dependence_on_the_batch_fails_a_law(monkeypatch):
+    from lockstep.models.layers import basic
 
-    product = linear._product
-    monkeypatch.setattr(linear, "_product", lambda x, *rest: product(x, *rest) * (1 + len(x) / 1000))
-    first = next(stage := laws.check(CPU))
+    linear = basic.linear
+    monkeypatch.setattr(basic, "linear", lambda x, *rest, **options: linear(x, *rest, **options) * (1 + len(x) / 1e6))
+    first = next(stage := laws.check(CPU, "dense"))
     stage.close()
-    assert (first["law"], first["holds"]) == ("batched = alone", False)
+    assert (first["check"], first["passed"]) == ("bf16, batched = alone", False)

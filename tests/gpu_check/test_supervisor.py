@@ -47,6 +47,12 @@ def test_a_stage_is_timed_while_the_others_are_suspended(tmp_path):
     ]
 
 
+def test_a_stage_can_share_the_machine_again_between_its_timings(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    records = run([stage("wait_for", first, second), stage("time_twice", second, first)], tmp_path)
+    assert (records["wait_for"].status, records["time_twice"].rows) == ("passed", [{"figure": 4}] * 2)
+
+
 def test_a_stage_ends_at_its_own_limit(tmp_path):
     assert run([stage("hang", tmp_path / "ids", seconds=0.2)], tmp_path)["hang"].status == "timed out"
 
@@ -73,5 +79,5 @@ def test_the_deadline_ends_a_stage_with_its_children_and_starts_no_other(tmp_pat
 
 
 def test_stages_are_picked_by_name_or_first_words_and_keep_their_order():
-    picked = [each.name for each in pick(["modes-torchtune", "decode-8B", "kernels"])]
-    assert picked == ["kernels", "decode-8B", "modes-torchtune-default", "modes-torchtune-reduce-overhead"]
+    picked = [each.name for each in pick(["modes-torchtune", "decode-8B", "values"])]
+    assert picked == ["values", "decode-8B", "modes-torchtune-default", "modes-torchtune-reduce-overhead"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from bench.gpu_check.setting import ALONE, judge
+from bench.gpu_check.setting import ALONE, SHARED, judge
 
 
 def crash(setting):
@@ -47,3 +47,13 @@ def time_beside(setting, file, other):
         time.sleep(0.05)
     Path(file).touch()
     yield {"figure": 4}
+
+
+def time_twice(setting, file, other):
+    """Between its turns it waits for its neighbour to run again."""
+    for _ in range(2):
+        yield from time_beside(setting, f"{file}.unseen", other)
+        yield SHARED
+        while psutil.Process(int(Path(other).read_text())).status() == psutil.STATUS_STOPPED:
+            time.sleep(0.05)
+    Path(file).touch()

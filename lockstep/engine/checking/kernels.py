@@ -1,16 +1,20 @@
 """Holds the Triton kernels that one model uses to the reference, on a few tokens and with a cache of their own."""
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from lockstep.engine.checking.tape import Tape
 from lockstep.engine.checking.twins import abridged
 from lockstep.engine.runner.passes import Buffers, Pass
+from lockstep.kernels.library import Backend
 from lockstep.kernels.ops.attention import PAGE
 from lockstep.kernels.ops.convolution import NONE, ZEROS
-from lockstep.kernels.ops.sample import Sampling, sample_rows
+from lockstep.kernels.ops.resample import RowEdits, mask_bytes, resample, resample_inputs
+from lockstep.kernels.ops.sample import Sampling, sample
 from lockstep.models.decoder import Decoder
 from lockstep.models.inputs import Size
 from lockstep.models.state import CacheSize, CacheTensors, PagedState
@@ -50,10 +54,10 @@ def check_kernels(model: Decoder, cache_dtype: torch.dtype, max_seq_len: int, mo
 
 
 def _pass_sizes(most_tokens: int) -> list[int]:
-    """One size in each band of the table of tiles that a pass can reach."""
+    """One size in each band of the table of tiles that a pass can reach. Only the largest gives an expert many rows."""
     from lockstep.kernels.triton.tiles import TILES
 
-    starts = {most + 1 for bands in TILES.values() for most in bands}
+    starts = {most + 1 for bands in TILES.values() for most in bands} | {most_tokens}
     return sorted({1, _TOKENS} | {start for start in starts if _TOKENS < start <= most_tokens})
 
 
@@ -111,10 +115,19 @@ def _first_variance(tapes: dict[int, Tape]) -> str | None:
 def _sampler_fault(vocab: int, device: torch.device) -> str | None:
     generator = torch.Generator().manual_seed(0)
     logits = 3 * torch.randn(len(_SAMPLINGS), vocab, generator=generator, dtype=torch.float32, device="cpu")
-    rows = [(sampling, 5) for sampling in _SAMPLINGS]
-    actual, expected = sample_rows(logits.to(device), rows, "triton"), sample_rows(logits, rows, "reference")
-    if actual.tokens.tolist() != expected.tokens.tolist():
+    (tokens, logprobs), expected = _draws(logits.to(device), "triton"), _draws(logits, "reference")
+    if tokens.tolist() != expected[0].tolist():
         return "the Triton sampler draws other tokens than the reference"
-    if not torch.allclose(actual.logprobs.cpu(), expected.logprobs, rtol=0, atol=0.01):
+    if not torch.allclose(logprobs.cpu(), expected[1], rtol=0, atol=0.01):
         return "the Triton sampler gives other log-probabilities than the reference"
     return None
+
+
+def _draws(logits: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
+    """The tokens and log-probabilities of plain draws, and then of draws after a bias and a mask on half the tokens."""
+    count, vocab = logits.shape
+    edit = RowEdits(b"\x55" * mask_bytes(vocab), array("q", [0]), array("f", [14, 1.1, -1]))
+    inputs = resample_inputs(list(range(count)), [(each, 5) for each in _SAMPLINGS], [edit] * count, logits)
+    draw = sample(logits, inputs[1], inputs[2], backend=backend)
+    tokens, logprobs = resample(logits, draw.summary, *inputs, backend=backend)
+    return torch.cat([draw.tokens, tokens]), torch.cat([draw.logprobs, logprobs])

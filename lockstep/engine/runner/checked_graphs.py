@@ -42,7 +42,7 @@ class _Together:
 
 
 def _outputs(run: Run, step: Step) -> list[Tensor]:
-    """Decode a few tokens. An empty table leads to page 0, which is wiped afterwards, as are the snapshots."""
+    """Decode a few tokens. An empty table leads to page 0, which is wiped afterwards, as is snapshot 0."""
     config, outputs = step.model.config, []
     try:
         for index in range(min(3, config.max_positions)):
@@ -56,5 +56,5 @@ def _outputs(run: Run, step: Step) -> list[Tensor]:
             if isinstance(state, PagedState):
                 group[0][:, :, 0] = group[1][:, :, 0] = 0
             else:
-                group[0][:, 0] = group[0][:, -1] = 0
+                group[0][:, 0] = 0
     return outputs

@@ -39,10 +39,9 @@ class CudaRecorder:
     def capture(self, run: Replay) -> Replay:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with _one_capture:
-            # Compiling, autotuning and cuBLAS's set-up for a stream may not happen in a capture.
-            with torch.cuda.stream(self._stream):
-                run()
+        # If a capture fails, `torch.cuda.graph` alone would leave the thread on its stream.
+        with _one_capture, torch.cuda.stream(self._stream):
+            run()  # Compiling, autotuning and cuBLAS's set-up for a stream may not happen in a capture.
             with (
                 _without_garbage_collection(),
                 torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
