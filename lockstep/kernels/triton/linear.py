@@ -28,8 +28,9 @@ def linear(
     table: Tensor | None, in_use: Tensor | None, site: int, max_rank: int,
 ) -> Tensor:  # fmt: skip
     x, norm = x.contiguous(), None if norm_weight is None else Norm(norm_weight, norm_bias, eps)
-    finish = Finish(*contiguous(bias, times, residual), activation, gated, SOFTCAP=float(softcap), SCALE=float(scale))
+    data, scales, steps, bias, times, residual = contiguous(data, scales, steps, bias, times, residual)
+    finish = Finish(bias, times, residual, activation, gated, SOFTCAP=float(softcap), SCALE=float(scale))
     updates = shrink(x, norm, slots, table, in_use, site, max_rank)
     if not invariant and scales is None:
         return multiply_by_vendor(x, norm, data, finish, updates)
-    return multiply(x, norm, Weights(data.contiguous(), *contiguous(scales, steps), format), finish, updates)
+    return multiply(x, norm, Weights(data, scales, steps, format), finish, updates)

@@ -12,7 +12,7 @@ from lockstep.kernels.triton.ops import INTERPRETED, contiguous, operator, wrap_
 from lockstep.kernels.triton.rotation import rotate_back
 from lockstep.support.sizes import divide_up
 
-_ROWS, _OUTPUTS = 64 if INTERPRETED else 1, 512
+_ROWS, _OUTPUTS = 64 if INTERPRETED else 1, 256
 
 
 @triton.jit(do_not_specialize=["token_count", "site"])

@@ -24,6 +24,7 @@ from lockstep.kernels.triton.tiles import Tile, tiles
 from lockstep.support.sizes import divide_up
 
 _WIDE = 4096  # A matrix with so many outputs fills a GPU with larger tiles.
+_FINISHING: Tile = {"ROWS": 8, "OUTPUTS": 128, "STEP": 0}
 
 
 @triton.jit(do_not_specialize=["row_count", "site"])
@@ -71,8 +72,8 @@ def _product(
         totals = add_updates(
             totals, rows, present, outputs[None, :], slots, table, hidden, site, SITES, TERMS, HIDDEN, DTYPE
         )
-    if bias is not None:
-        totals += tl.load(bias + matrix_rows[None, :])
+    if bias is not None:  # With a plain sum, Triton would start a product of one step from the bias.
+        totals = tl.fma(tl.load(bias + matrix_rows[None, :]), 1.0, totals)
     totals = activate_gated(totals, ACTIVATION, LIMIT, SLOPE) if GATED else activate(totals, ACTIVATION)
     if SOFTCAP != 0:
         totals = soft_cap(totals, SOFTCAP)
@@ -126,9 +127,8 @@ def multiply(
     staged = stage(x, norm, form, sum(stagers)) if stagers else None
     for tile, factor in chosen:
         sizes = _sizes(tile, form, outputs)
-        inputs, (weight, bias, eps) = (x, None, None), norm or (None, None, 0.0)
-        if staged and tile.get("STAGED"):
-            inputs, weight, bias, eps = staged, None, None, 0.0
+        inputs, own_norm = (staged, None) if staged and tile.get("STAGED") else ((x, None, None), norm)
+        weight, bias, eps = own_norm or (None, None, 0.0)
         blocks = members.most_blocks(sizes["ROWS"]) if members else divide_up(rows, sizes["ROWS"])
         wrap_triton(_product)[factor * blocks, divide_up(outputs, sizes["OUTPUTS"])](
             *inputs, weight, bias, weights.data, weights.scales, weights.steps, y, members.tokens if members else rows,
@@ -152,9 +152,6 @@ def multiply_by_vendor(x: Tensor, norm: Norm | None, data: Tensor, finish: Finis
     return y
 
 
-_FINISHING: Tile = {"ROWS": 8, "OUTPUTS": 128, "STEP": 0}
-
-
 def _entry(form: Scheme | torch.dtype, outputs: int) -> str:
     if form == torch.float32:
         return "float32 product"
@@ -166,8 +163,9 @@ def _sizes(tile: Tile, form: Scheme | torch.dtype, outputs: int) -> Tile:
     """A tile as arguments of the kernel, fitted to the matrix."""
     sizes = {name: size for name, size in tile.items() if name != "STAGED"} | {"STAGES": tile.get("num_stages", 1)}
     sizes["OUTPUTS"] = min(tile["OUTPUTS"] * (16 if INTERPRETED else 1), max(16, power_of_two(outputs)))
-    if not (INTERPRETED or targets_nvidia()):  # AMD's matrix cores take no fewer, and its other path sums differently.
-        sizes["ROWS"] = tile["ROWS"] if isinstance(form, Scheme) else max(16, tile["ROWS"])
-    if isinstance(form, Scheme) and form.rotated and not tile.get("STAGED"):
-        sizes["STEP"] = max(tile["STEP"], form.unit // form.group)
+    if isinstance(form, Scheme):
+        if not tile.get("STAGED"):  # Rows are rounded in whole units of their padding.
+            sizes["STEP"] = max(tile["STEP"], form.padded(1) // form.group)
+    elif not (INTERPRETED or targets_nvidia()):  # AMD's matrix cores need 16 rows, and it has less shared memory.
+        sizes |= {"ROWS": max(16, tile["ROWS"]), "STEP": min(128, tile["STEP"])}
     return sizes

@@ -52,7 +52,8 @@ def quantized_sums(
             levels = read_rows(source, None, None, start, STEP, WIDTH).reshape(ROWS * GROUPS, GROUP)
             at, inside = rows * (WIDTH // GROUP) + groups, present & within(groups, WIDTH // GROUP)
             own_scales = tl.load(x_scales + at, inside, 0.0)
-            own_sums = tl.load(x_sums + at, inside, 0.0) if FLOORS else own_scales
+            if FLOORS:
+                own_sums = tl.load(x_sums + at, inside, 0.0)
         weights = load_levels(codes, outputs, start, STEP, WIDTH, BITS, OFFSET, LOW_TABLE, HIGH_TABLE, PTX)
         terms = _group_sums(weights, levels)
         if FLOORS:
