@@ -52,7 +52,7 @@ TILES: dict[str, dict[int, Tile]] = {
         ANY: {"ROWS": 128, "PROGRAMS": 128, "PARTS": 2, "num_warps": 8, "num_stages": 3},
     },
     "attention, other GPUs": {
-        32: {"ROWS": 16, "PROGRAMS": 512, "PARTS": 8, "num_warps": 4, "num_stages": 3},
+        32: {"ROWS": 16, "PROGRAMS": 512, "PARTS": 8, "num_warps": 8, "num_stages": 3},
         ANY: {"ROWS": 32, "PROGRAMS": 256, "PARTS": 2, "num_warps": 4, "num_stages": 3},
     },
     "attention, heads of 256": {

@@ -20,8 +20,23 @@ _TABLE, _PAGE, _SCALE_BYTES = map(tl.constexpr, (contract.TABLE, contract.PAGE, 
 
 
 @triton.jit
+def _products_in_steps(
+    queries: tl.tensor, present: tl.tensor, keys: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """Multiply the float32 rows at two columns of addresses. Whole rows would not fit in a thread's registers."""
+    products = tl.full((queries.shape[0], keys.shape[0]), 0, tl.float32)
+    for done in range(0, SIZE, STEP):
+        lanes = done + tl.arange(0, STEP)[None, :]
+        query = tl.load(queries + lanes, present[:, None] & (lanes < SIZE), 0.0)
+        key = tl.load(keys + lanes, live[:, None] & (lanes < SIZE), 0.0)
+        products = add_product(query, tl.trans(key), products)
+    return products
+
+
+@triton.jit
 def _walk(
-    query: tl.tensor, query_units: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor,
+    query: tl.tensor, query_at: tl.tensor, present: tl.tensor, query_units: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, table: tl.tensor,
     mask: tl.tensor, mask_rows: tl.tensor, begins: tl.tensor, ends: tl.tensor, begin: tl.tensor, end: tl.tensor,
     SIZE: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
     KEYS: tl.constexpr,
@@ -47,10 +62,13 @@ def _walk(
             live &= columns >= begin - start
         pages = tl.load(table + block * (KEYS // _PAGE) + columns // _PAGE, live, 0)
         pages = pages.to(tl.int64) * (_PAGE * (WIDTH + INT8 * _SCALE_BYTES))
-        entries, held = (pages + columns % _PAGE * WIDTH)[:, None] + lanes, live[:, None] & (lanes < SIZE)
-        key = tl.load(keys + entries, held, 0.0).to(query.dtype)
-        value = tl.load(values + entries, held, 0.0).to(query.dtype)
-        products = add_product(query, tl.trans(key), tl.full((ROWS, KEYS), 0, tl.float32))
+        entries, held = (pages + columns % _PAGE * WIDTH)[:, None], live[:, None] & (lanes < SIZE)
+        if query.dtype == tl.float32:
+            products = _products_in_steps(query_at, present, keys + entries, live, SIZE, min(LANES, 64))
+        else:
+            key = tl.load(keys + (entries + lanes), held, 0.0).to(query.dtype)
+            products = add_product(query, tl.trans(key), tl.full((ROWS, KEYS), 0, tl.float32))
+        value = tl.load(values + (entries + lanes), held, 0.0).to(query.dtype)
         scales = None
         if INT8:
             products *= query_units[:, None] * tl.load(scales_at(keys + pages, columns, WIDTH), live, 0.0)[None, :]
@@ -141,8 +159,8 @@ def attend(
         ends = tl.where(rows < height, ends, 0)
         begin, end = seen_keys(places, first, True, WINDOW)[0], tl.max(ends)
         heads = _heads(rows, GROUP, QUERIES)
-        held = (token < tokens)[:, None] & (lanes < SIZE)
-        query = tl.load(queries + first_head.to(tl.int64) * SIZE + (heads[:, None] * SIZE + lanes), held, 0.0)
+        query_at = queries + first_head.to(tl.int64) * SIZE + heads[:, None] * SIZE
+        query = tl.load(query_at + lanes, (token < tokens)[:, None] & (lanes < SIZE), 0.0)
         units = None if query_units is None else tl.load(query_units + first_head + heads, token < tokens, 0.0)
 
         last_span = span_of(tl.maximum(end - 1, begin), WINDOW)
@@ -151,7 +169,8 @@ def attend(
         for part in tl.range(loop_bound(share), loop_bound(parts), loop_bound(shares), disable_licm=True):
             span = last_span - (parts - 1 - part)
             peak, total, output = _walk(
-                query, units, keys + base, values + base, table, mask, token.to(tl.int64) * mask_width, begins, ends,
+                query, query_at, token < tokens, units, keys + base, values + base, table,
+                mask, token.to(tl.int64) * mask_width, begins, ends,
                 tl.where(part == 0, begin, first_key(span, WINDOW)), tl.minimum(first_key(span + 1, WINDOW), end),
                 SIZE, WIDTH, SCALE, WINDOW, SOFTCAP, KEYS,
             )  # fmt: skip

@@ -54,12 +54,12 @@ def attention(
     choices = _tiles(tokens, group, lanes, keys.dtype, mask is not None)
     longest = sum(chosen * (tile["ROWS"] // group) for tile, chosen in choices)
     programs = sum(chosen * divide_up(tile["PROGRAMS"], kv_heads) for tile, chosen in choices)
-    slots = torch.sym_min(divide_up(table_width * contract.PAGE, SPAN), _MOST_SLOTS)
-    if window:
-        slots = torch.sym_min(slots, window // SPAN + 2)
+    # Nested minima of symbolic sizes take long to trace, so no size or grid is worked out from `slots`.
+    most_slots = min(_MOST_SLOTS, window // SPAN + 2) if window else _MOST_SLOTS
+    spans = torch.sym_min(divide_up(torch.sym_max(1, table_width), SPAN // contract.PAGE), most_slots)
     most_parts = _SCRATCH // size
-    slots = torch.sym_max(1, torch.sym_min(slots, most_parts // torch.sym_max(1, tokens * queries)))
-    parts = torch.sym_min(tokens * queries * slots, most_parts)  # With one slot nothing is stored.
+    slots = torch.sym_min(spans, most_parts // (tokens * queries + 1))
+    parts = torch.sym_min(tokens * queries * most_slots, most_parts)
 
     prepared = qkv.new_empty(tokens * queries * size, dtype=torch.float16 if is_int8 else keys.dtype)
     query_units = qkv.new_empty(tokens * queries) if is_int8 else None
@@ -79,7 +79,7 @@ def attention(
     part_outputs, part_sums = qkv.new_empty(parts * size), qkv.new_empty(parts * 2)
     for tile, chosen in choices:
         runs = torch.sym_min(tokens, divide_up(tokens, tile["ROWS"] // group) + sequences)
-        tasks = torch.sym_min(runs * slots, runs + divide_up(tile["PROGRAMS"], kv_heads))
+        tasks = runs + torch.sym_min(tokens * (spans - 1), divide_up(tile["PROGRAMS"], kv_heads))
         # While folding, each thread loads 32 numbers at once.
         folded_rows = min(tile["ROWS"], max(1, 1024 * tile["num_warps"] // (tile["PARTS"] * lanes)))
         wrap_triton(attend)[(chosen * tasks * kv_heads,)](
