@@ -53,15 +53,19 @@ def _exponential_noise(seed: tl.tensor, position: tl.tensor, token_ids: tl.tenso
 
 
 @triton.jit
-def _store_sum(address: tl.tensor, x: tl.tensor) -> None:
-    tl.store(address + tl.zeros((1, 1), tl.int32), ordered_sum(x[None, :]))
+def _store_sum(address: tl.tensor, x: tl.tensor, LEVELS: tl.constexpr) -> None:
+    """Store the `ordered_sum` of `2 ** LEVELS` values. That function keeps its tile whole, which is too dear here."""
+    pairs = tl.reshape(x, [2] * LEVELS)
+    for level in tl.static_range(LEVELS):
+        pairs = tl.sum(pairs, LEVELS - 1 - level)
+    tl.store(address, pairs)
 
 
 @triton.jit(do_not_specialize=["first_token"])
 def _draw(
     logits: tl.tensor, settings: tl.tensor, counters: tl.tensor, q: tl.tensor, first_token: tl.tensor,
     extremes: tl.tensor, thresholds: tl.tensor, partials: tl.tensor, winners: tl.tensor,
-    VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr, LANES: tl.constexpr,
+    VOCAB: tl.constexpr, TILE: tl.constexpr, LEVELS: tl.constexpr, TILES: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     columns, x = load_tile(logits, row, VOCAB, TILE)
@@ -84,9 +88,9 @@ def _draw(
     score, winner = tl.max(tl.where(scores == scores, scores, float("-inf")), 0, return_indices=True)
 
     fields = partials + row * _FIELDS * TILES + tile
-    _store_sum(fields + _RAW * TILES, tl.exp(shifted))
-    _store_sum(fields + _TEMPERED * TILES, weights)
-    _store_sum(fields + _PROCESSED * TILES, tl.where(kept, weights, 0.0))
+    _store_sum(fields + _RAW * TILES, tl.exp(shifted), LEVELS)
+    _store_sum(fields + _TEMPERED * TILES, weights, LEVELS)
+    _store_sum(fields + _PROCESSED * TILES, tl.where(kept, weights, 0.0), LEVELS)
     tl.store(fields + _CUTOFF * TILES, cutoff)
     tl.store(fields + _SCORE * TILES, score)
     tl.store(winners + row * TILES + tile, tile * TILE + winner)
@@ -155,7 +159,7 @@ def sample(
     winners = counters.new_empty(rows, tiles, dtype=torch.int32)
     wrap_triton(_draw)[grid](
         logits, settings, counters, q, first_token, extremes, thresholds, partials, winners,
-        TILE=tile, **sizes, num_warps=warps,
+        TILE=tile, LEVELS=tile.bit_length() - 1, **sizes, num_warps=warps,
     )  # fmt: skip
     outputs = _outputs(logits, settings, counters)
     wrap_triton(_finish)[(rows,)](logits, settings, extremes, partials, winners, *outputs, **sizes, num_warps=1)
