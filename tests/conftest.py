@@ -7,6 +7,7 @@ import torch
 from bench.gpu_check.drafts import drafting_freely
 from tests.adapters import write_adapter
 from tests.checkpoints import write_tiny
+from tests.interpreter import hasten
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,13 @@ def lora(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _drafts_ignore_the_clock():
     with drafting_freely():
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _a_quicker_interpreter():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        hasten(monkeypatch)
         yield
 
 

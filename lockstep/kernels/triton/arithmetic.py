@@ -34,7 +34,7 @@ def ordered_sum(x: tl.tensor) -> tl.tensor:
     for level in tl.static_range(_log2(COLUMNS)):
         pairs = x.reshape(ROWS, COLUMNS >> (level + 1), 2, 1 << level)
         x = tl.broadcast_to(tl.sum(pairs, 2, keep_dims=True), pairs.shape).reshape(ROWS, COLUMNS)
-    return tl.max(x, 1, keep_dims=True)
+    return tl.max(x.to(tl.int32, bitcast=True), 1, keep_dims=True).to(tl.float32, bitcast=True)  # All are equal.
 
 
 @triton.jit

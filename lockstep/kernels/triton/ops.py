@@ -7,14 +7,13 @@ In kernels, a scalar condition meets a tile only in `tl.where`: the interpreter 
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy
 import torch
 import triton
 from torch._library.triton import set_wrap_triton_enabled
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lockstep.kernels.library import declare, library
 from lockstep.kernels.old_torch import shorten_op_descriptions
@@ -26,7 +25,6 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # PyTorch 2.11 refuses to wrap an interpreted kernel. Its caches find an op's kernels by this very name.
 wrap_triton: Callable[[Any], Any] = (lambda kernel: kernel) if INTERPRETED else torch.library.wrap_triton
 
-Tile = dict[str, int]  # The sizes that a kernel is compiled for, and its launch options.
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _interpreter = threading.Lock()  # It keeps the running program's id in a global.
 
@@ -56,20 +54,6 @@ def operator(
         return launch
 
     return register
-
-
-def tiles_by_rows(rows: int, limit: int, few: Tile, many: Tile) -> Iterator[tuple[Tile, int]]:
-    """The tile for up to `limit` rows or the one for more, with a factor of 1 or 0 for its grid.
-
-    A graph with a symbolic row count holds both launches, and one of the two grids is empty.
-    """
-    if few == many:
-        yield few, 1
-        return
-    beyond = torch.sym_min(1, rows // (limit + 1))
-    for tile, chosen in (few, 1 - beyond), (many, beyond):
-        if not statically_known_true(chosen == 0):
-            yield tile, chosen
 
 
 def contiguous(*tensors: torch.Tensor | None) -> list[Any]:

@@ -31,7 +31,8 @@ def _route(
     """Write each token's experts from its best to its worst, and their weights."""
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes, places = tl.arange(0, LANES)[None, :], tl.arange(0, PLACES)[None, :]
-    scores = tl.load(logits + tokens * COLUMNS + lanes, (tokens < token_count) & (lanes < EXPERTS), float("-inf"))
+    scores = tl.load(logits + tokens * COLUMNS + lanes, (tokens < token_count) & (lanes < EXPERTS), 0.0)
+    scores = tl.where(lanes < EXPERTS, scores, float("-inf"))
     if SIGMOID:
         scores = sigmoid(scores)
     else:
