@@ -26,7 +26,10 @@ def _tiles(tokens: int, group: int, lanes: int, dtype: torch.dtype, masked: bool
         entry = "attention"
     else:  # Those tiles fit only an H100, whose tensor cores read the queries from shared memory.
         entry = "attention, other GPUs"
-    return [(tile | {"ROWS": max(tile["ROWS"], power_of_two(group))}, chosen) for tile, chosen in tiles(entry, tokens)]
+    choices = [(tile | {"ROWS": max(tile["ROWS"], power_of_two(group))}, on) for tile, on in tiles(entry, tokens)]
+    if masked and lanes <= 64:  # With more warps, the assembler would spill to fit a third program on a processor.
+        return [(tile | {"num_warps": min(tile["num_warps"], 4)}, on) for tile, on in choices]
+    return choices
 
 
 @operator("triton_attention", contract.ARGUMENTS, contract.attention_shape, mutates=("keys", "values"))
