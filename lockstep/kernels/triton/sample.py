@@ -153,7 +153,7 @@ def sample(
             wrap_triton(narrow)[grid](logits, *state, ROUND=index, TILE=tile, **sizes, num_warps=16)
         shortlist = torch.empty_like(logits)
         wrap_triton(collect)[grid](logits, *state, shortlist, TILE=tile, **sizes, num_warps=warps)
-    wrap_triton(settle)[(rows,)](shortlist, *state, thresholds, AT_ONCE=512, **sizes, num_warps=8)
+    wrap_triton(settle)[(rows,)](shortlist, *state, thresholds, AT_ONCE=512, **sizes, num_warps=16)
 
     partials = settings.new_empty(rows, _FIELDS.value, tiles)
     winners = counters.new_empty(rows, tiles, dtype=torch.int32)
