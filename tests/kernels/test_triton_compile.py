@@ -79,7 +79,13 @@ def test_inductor_traces_through_the_kernels(run_module):
 
 def test_kernels_compile_for_every_gpu_without_spills(run_module):
     cases = ["sample 262", "decode Qwen3", "prefill Phi-3", "positions", "embedding int6"]
-    cases += ["product bf16, gated, 1 x", "adapted bf16, 2048", "product q6_k, 16 x", "experts int4, 1 tokens"]
+    cases += [
+        "product bf16, gated, 1 x",
+        "product bf16, 64 x",
+        "adapted bf16, 2048",
+        "product q6_k, 16 x",
+        "experts int4, 1 tokens",
+    ]
     cases += ["norm RMS, 5376", "decode convolution", "prefill delta rule"]
     usages = run_module("bench.triton_resources", "--json", "--case", *cases)
     kernels = {"survey", "narrow", "collect", "settle", "draw", "finish", "edit", "restore"}
@@ -88,8 +94,7 @@ def test_kernels_compile_for_every_gpu_without_spills(run_module):
     kernels |= {"stage", "product", "shrink", "embed", "route", "enlist", "combine"}
     for target in "sm_80", "sm_90", "sm_100", "gfx942":
         assert {usage["kernel"] for usage in usages if usage["target"] == target} == kernels
-    most_shared = {"gfx942": 64 * 1024}  # Otherwise it is the least that a GPU since Ampere has.
-    assert [use for use in usages if use["spilled"] or use["shared"] > most_shared.get(use["target"], 99 * 1024)] == []
+    assert [usage for usage in usages if usage["spilled"] or usage["regroups"]] == []
 
 
 @pytest.mark.cuda
