@@ -107,10 +107,8 @@ def measure(targets: list[str], patterns: list[str]) -> Iterator[Usage]:
         if any(pattern.lower() in case.lower() for pattern in patterns):
             for target in targets:
                 for kernel in compile_launches(run, TARGETS[target]):
-                    name = kernel.name.strip("_")
-                    yield Usage(
-                        case, name, target, *registers_and_spills(kernel), kernel.metadata.shared, regroups(kernel)
-                    )
+                    sizes = *registers_and_spills(kernel), kernel.metadata.shared
+                    yield Usage(case, kernel.name.strip("_"), target, *sizes, regroups(kernel))
 
 
 def table(usages: list[Usage], targets: list[str]) -> Iterator[str]:
