@@ -64,7 +64,9 @@ def _walk(
         pages = pages.to(tl.int64) * (_PAGE * (WIDTH + INT8 * _SCALE_BYTES))
         entries, held = (pages + columns % _PAGE * WIDTH)[:, None], live[:, None] & (lanes < SIZE)
         if query.dtype == tl.float32:
-            products = _products_in_steps(query_at, present, keys + entries, live, SIZE, min(LANES, 32))
+            products = _products_in_steps(
+                query_at, present, keys + entries, live, SIZE, 128 if LANES >= 128 else min(LANES, 32)
+            )
         else:
             key = tl.load(keys + (entries + lanes), held, 0.0).to(query.dtype)
             products = add_product(query, tl.trans(key), tl.full((ROWS, KEYS), 0, tl.float32))

@@ -18,16 +18,18 @@ _SCRATCH, _MOST_SLOTS = 2**23, 128
 
 def _tiles(tokens: int, group: int, lanes: int, dtype: torch.dtype, masked: bool) -> list[tuple[Tile, int]]:
     """As `tiles`, with room for the query heads of at least one token."""
+    gpu = 90 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
     if dtype == torch.float32 or masked:  # These need many registers: each byte of a mask has its own address.
         entry = "attention, float32 or masked"
     elif lanes > 128:
         entry = "attention, heads of 256" if lanes == 256 else "attention, wider heads"
-    elif INTERPRETED or triton.runtime.driver.active.get_current_target().arch == 90:
+    elif gpu == 90:
         entry = "attention"
     else:  # Those tiles fit only an H100, whose tensor cores read the queries from shared memory.
         entry = "attention, other GPUs"
     choices = [(tile | {"ROWS": max(tile["ROWS"], power_of_two(group))}, on) for tile, on in tiles(entry, tokens)]
-    if masked and lanes <= 64:  # With more warps, the assembler would spill to fit a third program on a processor.
+    # With more warps these spill: the first to fit a third program on a processor, the second as AMD halves registers.
+    if (masked and lanes <= 64) or (dtype == torch.int8 and lanes > 256 and str(gpu).startswith("gfx")):
         return [(tile | {"num_warps": min(tile["num_warps"], 4)}, on) for tile, on in choices]
     return choices
 
