@@ -16,7 +16,7 @@ from lockstep.kernels.triton.arithmetic import loop_bound
 from lockstep.kernels.triton.attention.spans import span_of
 
 _TABLE, _INDEX, _END = map(tl.constexpr, (contract.TABLE, contract.INDEX, contract.END))
-_PLANNED = tl.constexpr(256)  # So many tokens are planned at once.
+_PLANNED = tl.constexpr(128)  # So many tokens are planned at once.
 
 
 @triton.jit
