@@ -69,7 +69,7 @@ def test_inductor_traces_through_the_kernels(run_module):
     }
     sampler = {"survey": 1, "narrow": 2, "collect": 1, "settle": 1, "draw": 1, "finish": 1}
     assert Counter(found["launches"]) == layers | sampler
-    assert found["generated"] == ["add", "add"], "nothing is copied, above all not the cache"
+    assert found["generated"] == [], "nothing is copied, above all not the cache"
     assert found["recompiles_at"] == []
     assert found["exported_from"] == [1]
     for schema, declared in zip(found["schemas"], (sample.ARGUMENTS, attention.ARGUMENTS), strict=True):

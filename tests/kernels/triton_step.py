@@ -34,7 +34,7 @@ class Step(torch.nn.Module):
         """The same bytes serve as two formats: one with a table, and one with steps and floors."""
         for layer in range(2):
             qkv = linear(x, Weights(codes[:128], scales[:128], None, "iq4_nl"))
-            x = x + attention(qkv, keys, values, tables, layer, places, Heads(4, 16, 0.25), backend="triton")
+            x = attention(qkv, keys, values, tables, layer, places, Heads(4, 16, 0.25), backend="triton")
         logits = linear(x, Weights(codes, scales, steps, "q4_k"))
         return tuple(sample(logits, settings, counters, backend="triton"))
 
