@@ -31,7 +31,6 @@ wheel:
 # This runs the demo and the tests below with the lowest version of every dependency that pyproject.toml allows.
 OLDEST_TESTS := tests/kernels tests/models tests/exactness tests/gpu_check $(wildcard tests/engine/test_step_*.py) \
 	$(wildcard tests/engine/test_triton_*.py) tests/engine/test_self_check.py \
-	tests/engine/test_self_check.py \
 	tests/engine/test_backends.py tests/engine/test_constraints.py tests/apps
 oldest: $(OLDEST)/.floors
 	$(OLDEST)/bin/python tests/floors.py --check
