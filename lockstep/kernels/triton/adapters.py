@@ -26,9 +26,14 @@ _LANES = tl.constexpr(256)  # A row's inputs are summed in so many lanes.
 
 
 @triton.jit
+def _size(term: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    return tl.load(term + FIELD).to(tl.int32)  # In 64 bits, a tile of indices would take twice the registers.
+
+
+@triton.jit
 def _open_term(term: tl.tensor) -> tuple[tl.tensor, ...]:
     """`Term.hidden`, and the addresses of the scales, A and B."""
-    width = (tl.load(term + _RANK) * tl.load(term + _STEP) + (_PANEL - 1)) // _PANEL * _PANEL
+    width = (_size(term, _RANK) * _size(term, _STEP) + (_PANEL - 1)) // _PANEL * _PANEL
     scales = tl.load(term + _ADDRESS).to(tl.pointer_type(tl.float32))
     return width, scales, scales + width, scales + width * (1 + tl.load(term + _INPUTS))
 
@@ -67,15 +72,14 @@ def add_updates(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Add B's part to a tile, for one adapter after another. The factors are rounded to `DTYPE`."""
-    own = tl.load(slots + rows, present, _NO_ADAPTER)
+    own, outputs = tl.load(slots + rows, present, _NO_ADAPTER).to(tl.int32), outputs.to(tl.int32)
     slot = tl.max(own)
     while slot != _NO_ADAPTER:
         for number in range(TERMS):
             term = table + ((slot * SITES + site) * TERMS + number) * _FIELDS
             width, _, _, b = _open_term(term)
-            rank, step, panels = tl.load(term + _RANK), tl.load(term + _STEP), outputs // _PANEL
-            panels -= tl.load(term + _FIRST_PANEL)
-            inside = (panels >= 0) & (panels < tl.load(term + _PANELS))
+            rank, step, panels = _size(term, _RANK), _size(term, _STEP), outputs // _PANEL - _size(term, _FIRST_PANEL)
+            inside = (panels >= 0) & (panels < _size(term, _PANELS))
             first = tl.where(tl.max(inside.to(tl.int32)) > 0, 0, width)
             while first < width:
                 across, down = first + tl.arange(0, _PANEL)[None, :], first + tl.arange(0, _PANEL)[:, None]

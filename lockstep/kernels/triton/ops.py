@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy
 import torch
 import triton
-from torch._library.triton import set_wrap_triton_enabled
+from torch._library.triton import is_wrap_triton_enabled, set_wrap_triton_enabled
 
 from lockstep.kernels.library import declare, library
 from lockstep.kernels.old_torch import shorten_op_descriptions
@@ -63,6 +63,18 @@ def contiguous(*tensors: torch.Tensor | None) -> list[Any]:
 def targets_nvidia() -> bool:
     """Whether kernels may hold PTX."""
     return not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
+
+
+def targets_amd() -> bool:
+    return not (INTERPRETED or targets_nvidia())
+
+
+def all_registers(warps: int) -> dict[str, int]:
+    """A launch option that stops NVIDIA's assembler from spilling a few bytes to make room for one more program.
+
+    `torch.compile` cannot pass it on.
+    """
+    return {"maxnreg": min(255, 2048 // warps)} if targets_nvidia() and not is_wrap_triton_enabled() else {}
 
 
 def power_of_two(size: int) -> int:

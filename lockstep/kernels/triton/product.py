@@ -17,14 +17,15 @@ from lockstep.kernels.triton.activations import activate, activate_gated, soft_c
 from lockstep.kernels.triton.adapters import NO_UPDATES, Updates, add_updates
 from lockstep.kernels.triton.decoding import constants_of
 from lockstep.kernels.triton.operands import open_rows, stage
-from lockstep.kernels.triton.ops import INTERPRETED, power_of_two, targets_nvidia, wrap_triton
+from lockstep.kernels.triton.ops import INTERPRETED, all_registers, power_of_two, targets_amd, wrap_triton
 from lockstep.kernels.triton.routing import Members, find_members
 from lockstep.kernels.triton.sums import dense_sums, quantized_sums
 from lockstep.kernels.triton.tiles import Tile, tiles
 from lockstep.support.sizes import divide_up
 
 _WIDE = 4096  # A matrix with so many outputs fills a GPU with larger tiles.
-_FINISHING: Tile = {"ROWS": 8, "OUTPUTS": 128, "STEP": 0}
+_AMD_ROWS = 16  # AMD's matrix cores take no fewer.
+_FINISHING: Tile = {"ROWS": 8, "OUTPUTS": 128, "STEP": 0, "num_warps": 4}
 
 
 @triton.jit(do_not_specialize=["row_count", "site"])
@@ -122,11 +123,13 @@ def multiply(
     experts, rows, form = members.experts if members else 1, x.shape[0] * repeats, weights.form
     outputs, columns = int(weights.data.shape[0]) // experts, int(x.shape[1])
     y = x.new_empty(rows, outputs // (1 + finish.GATED))
-    chosen = list(tiles(_entry(form, outputs), divide_up(rows, experts)))
+    # A quantised product's small tiles cannot be padded for AMD's matrix cores, which the adapters' part has to use.
+    padding = _AMD_ROWS if isinstance(form, Scheme) and updates.slots is not None and targets_amd() else 0
+    chosen = list(tiles(_entry(form, outputs), divide_up(rows, experts) + padding))
     stagers = [factor for tile, factor in chosen if tile.get("STAGED")]
     staged = stage(x, norm, form, sum(stagers)) if stagers else None
     for tile, factor in chosen:
-        sizes = _sizes(tile, form, outputs)
+        sizes = _sizes(tile, form, outputs, updates)
         inputs, own_norm = (staged, None) if staged and tile.get("STAGED") else ((x, None, None), norm)
         weight, bias, eps = own_norm or (None, None, 0.0)
         blocks = members.most_blocks(sizes["ROWS"]) if members else divide_up(rows, sizes["ROWS"])
@@ -143,7 +146,7 @@ def multiply_by_vendor(x: Tensor, norm: Norm | None, data: Tensor, finish: Finis
     """The same for a dense matrix, through PyTorch's product, which rounds its result to the matrix's type."""
     product = stage(x, norm, data.dtype)[0] @ data.T
     rows, outputs = x.shape[0], int(data.shape[0])
-    y, sizes = x.new_empty(rows, outputs // (1 + finish.GATED)), _sizes(_FINISHING, data.dtype, outputs)
+    y, sizes = x.new_empty(rows, outputs // (1 + finish.GATED)), _sizes(_FINISHING, data.dtype, outputs, updates)
     wrap_triton(_product)[divide_up(rows, sizes["ROWS"]), divide_up(outputs, sizes["OUTPUTS"])](
         product, None, None, None, None, None, None, None, y, rows, members=None, counts=None, EXPERTS=1, REPEATS=1,
         OUTPUT_COUNT=outputs, COLUMNS=0, EPS=0.0, **constants_of(data.dtype, 0),
@@ -159,13 +162,15 @@ def _entry(form: Scheme | torch.dtype, outputs: int) -> str:
     return f"wide {kind} product" if outputs >= _WIDE else f"{kind} product"
 
 
-def _sizes(tile: Tile, form: Scheme | torch.dtype, outputs: int) -> Tile:
+def _sizes(tile: Tile, form: Scheme | torch.dtype, outputs: int, updates: Updates) -> Tile:
     """A tile as arguments of the kernel, fitted to the matrix."""
     sizes = {name: size for name, size in tile.items() if name != "STAGED"} | {"STAGES": tile.get("num_stages", 1)}
     sizes["OUTPUTS"] = min(tile["OUTPUTS"] * (16 if INTERPRETED else 1), max(16, power_of_two(outputs)))
     if isinstance(form, Scheme):
         if not tile.get("STAGED"):  # Rows are rounded in whole units of their padding.
             sizes["STEP"] = max(tile["STEP"], form.padded(1) // form.group)
-    elif not (INTERPRETED or targets_nvidia()):  # AMD's matrix cores need 16 rows, and it has less shared memory.
-        sizes |= {"ROWS": max(16, tile["ROWS"]), "STEP": min(128, tile["STEP"])}
+    elif targets_amd():  # It also has less shared memory.
+        sizes |= {"ROWS": max(_AMD_ROWS, tile["ROWS"]), "STEP": min(128, tile["STEP"])}
+    if updates.slots is not None or form == torch.float32:
+        sizes |= all_registers(tile["num_warps"])
     return sizes
