@@ -21,6 +21,7 @@ from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from bench.gpu_check.shapes import SHAPES
 from lockstep import generate_next_token
@@ -51,11 +52,18 @@ H100 = SimpleNamespace(
 )  # fmt: skip
 
 
+def symbols_as_if_real(shapes, sizes, strides, offset, source, **options):
+    """PyTorch 2.13 ignores `mark_unbacked` on a fake tensor, so the trace would be for one token count alone."""
+    create = shapes._create_symbolic_sizes_strides_storage_offset
+    return create(sizes, strides, offset, [False] * len(sizes), source, **options)
+
+
 def pretend_to_have_a_gpu(stack):
     triton.runtime.driver.set_active(AbsentGPU(TARGETS["sm_90"]))
     for patch in (
         mock.patch("torch.cuda.get_device_properties", return_value=H100),
         torch._inductor.config.patch(joint_graph_constant_folding=False),  # It computes on the device.
+        mock.patch.object(ShapeEnv, "transfer_symbols_from_foreign_shape_env", symbols_as_if_real, create=True),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
         mock.patch("torch._C._cuda_getCurrentRawStream", create=True),
         mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"),

@@ -37,7 +37,8 @@ def traces(pytestconfig):
 @pytest.mark.parametrize("path", ["bf16", "quantized", "torchtune", "package"])
 def test_the_cuda_branch_is_one_graph_that_reads_nothing_back_and_gives_float32_logits(traces, path):
     found = traces[path]
-    assert set(found["launches"]) == EVERY_STEP | (set() if path == "torchtune" else {"shrink"})
+    for_adapters_and_hidden_states = set() if path == "torchtune" else {"shrink", "normalize"}
+    assert set(found["launches"]) == EVERY_STEP | for_adapters_and_hidden_states
     assert found["products"] == 0, "no product is left to the vendor"
     assert found["host_reads"] == found["cache_copies"] == []
     assert found["logit_types"] == ["float32"]
