@@ -82,7 +82,8 @@ def test_kernels_compile_for_every_gpu_without_spills(run_module):
     cases += [
         "product bf16, gated, 1 x",
         "product bf16, 64 x",
-        "adapted bf16, 2048",
+        "adapted bf16, 64",
+        "adapted int4, 1 rows",
         "product q6_k, 16 x",
         "experts int4, 1 tokens",
     ]

@@ -8,7 +8,7 @@ from lockstep.kernels.ops import attention as contract
 from lockstep.kernels.triton.attention.attend import attend
 from lockstep.kernels.triton.attention.prepare import prepare
 from lockstep.kernels.triton.attention.spans import SPAN, block_size
-from lockstep.kernels.triton.ops import INTERPRETED, operator, power_of_two, wrap_triton
+from lockstep.kernels.triton.ops import INTERPRETED, all_registers, operator, power_of_two, targets_amd, wrap_triton
 from lockstep.kernels.triton.tiles import Tile, tiles
 from lockstep.support.sizes import divide_up, round_up
 
@@ -16,8 +16,8 @@ from lockstep.support.sizes import divide_up, round_up
 _SCRATCH, _MOST_SLOTS = 2**23, 128
 
 
-def _tiles(tokens: int, group: int, lanes: int, dtype: torch.dtype, masked: bool) -> list[tuple[Tile, int]]:
-    """As `tiles`, with room for the query heads of at least one token."""
+def _tiles(tokens: int, group: int, size: int, lanes: int, dtype: torch.dtype, masked: bool) -> list[tuple[Tile, int]]:
+    """As `tiles`, with room for the query heads of at least one token, and with changes that avoid spills."""
     gpu = 90 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
     if dtype == torch.float32 or masked:  # These need many registers: each byte of a mask has its own address.
         entry = "attention, float32 or masked"
@@ -27,11 +27,21 @@ def _tiles(tokens: int, group: int, lanes: int, dtype: torch.dtype, masked: bool
         entry = "attention"
     else:  # Those tiles fit only an H100, whose tensor cores read the queries from shared memory.
         entry = "attention, other GPUs"
-    choices = [(tile | {"ROWS": max(tile["ROWS"], power_of_two(group))}, on) for tile, on in tiles(entry, tokens)]
-    # With more warps these spill: the first to fit a third program on a processor, the second as AMD halves registers.
-    if (masked and lanes <= 64) or (dtype == torch.int8 and lanes > 256 and str(gpu).startswith("gfx")):
-        return [(tile | {"num_warps": min(tile["num_warps"], 4)}, on) for tile, on in choices]
-    return choices
+
+    def fit(tile: Tile) -> Tile:
+        warps = tile["num_warps"]
+        if (masked and lanes <= 64) or (dtype == torch.int8 and targets_amd()):  # More warps get fewer registers each.
+            warps = min(warps, 4)
+        elif gpu == 100 and triton.__version__.startswith("3.6."):
+            warps = max(warps, 8)
+        is_plain = dtype.itemsize == 2 and size == lanes
+        return (
+            tile
+            | {"ROWS": max(tile["ROWS"], power_of_two(group)), "num_warps": warps}
+            | ({} if is_plain else all_registers(warps))
+        )
+
+    return [(fit(tile), chosen) for tile, chosen in tiles(entry, tokens)]
 
 
 @operator("triton_attention", contract.ARGUMENTS, contract.attention_shape, mutates=("keys", "values"))
@@ -56,7 +66,7 @@ def attention(
     group, lanes, is_int8 = queries // kv_heads, max(16, power_of_two(size)), keys.dtype == torch.int8
     sizes = {"SIZE": size, "WIDTH": round_up(size, contract.PAGE), "LANES": lanes, "WINDOW": window}
 
-    choices = _tiles(tokens, group, lanes, keys.dtype, mask is not None)
+    choices = _tiles(tokens, group, size, lanes, keys.dtype, mask is not None)
     longest = sum(chosen * (tile["ROWS"] // group) for tile, chosen in choices)
     programs = sum(chosen * divide_up(tile["PROGRAMS"], kv_heads) for tile, chosen in choices)
     # Nested minima of symbolic sizes take long to trace, so no size or grid is worked out from `slots`.
@@ -92,6 +102,6 @@ def attention(
             part_outputs, part_sums, tokens, layer, pages, table_width, 0 if mask is None else mask.shape[1], slots,
             GROUP=group, KV_HEADS=kv_heads, SCALE=float(scale), SOFTCAP=float(softcap),
             KEYS=block_size(lanes, keys.dtype), ROWS=tile["ROWS"], FOLDED_ROWS=folded_rows, PARTS=tile["PARTS"],
-            num_warps=tile["num_warps"], num_stages=tile["num_stages"], **sizes,
+            **{option: value for option, value in tile.items() if option.islower()}, **sizes,
         )  # fmt: skip
     return outputs
