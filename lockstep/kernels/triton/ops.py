@@ -60,6 +60,11 @@ def contiguous(*tensors: torch.Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
+def target_architecture() -> int | str:
+    """Such as 90 or "gfx942". The interpreter takes an H100's tiles."""
+    return 90 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+
+
 def targets_nvidia() -> bool:
     """Whether kernels may hold PTX."""
     return not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"

@@ -17,7 +17,14 @@ from lockstep.kernels.triton.activations import activate, activate_gated, soft_c
 from lockstep.kernels.triton.adapters import NO_UPDATES, Updates, add_updates
 from lockstep.kernels.triton.decoding import constants_of
 from lockstep.kernels.triton.operands import open_rows, stage
-from lockstep.kernels.triton.ops import INTERPRETED, all_registers, power_of_two, targets_amd, wrap_triton
+from lockstep.kernels.triton.ops import (
+    INTERPRETED,
+    all_registers,
+    power_of_two,
+    target_architecture,
+    targets_amd,
+    wrap_triton,
+)
 from lockstep.kernels.triton.routing import Members, find_members
 from lockstep.kernels.triton.sums import dense_sums, quantized_sums
 from lockstep.kernels.triton.tiles import Tile, tiles
@@ -169,6 +176,8 @@ def _sizes(tile: Tile, form: Scheme | torch.dtype, outputs: int, updates: Update
     if isinstance(form, Scheme):
         if not tile.get("STAGED"):  # Rows are rounded in whole units of their padding.
             sizes["STEP"] = max(tile["STEP"], form.padded(1) // form.group)
+        elif form.group < 32 and target_architecture() == 80:  # Such levels are widened to float16, and would spill.
+            sizes["OUTPUTS"] = min(64, sizes["OUTPUTS"])
     elif targets_amd():  # It also has less shared memory.
         sizes |= {"ROWS": max(_AMD_ROWS, tile["ROWS"]), "STEP": min(128, tile["STEP"])}
     if updates.slots is not None or form == torch.float32:

@@ -8,7 +8,15 @@ from lockstep.kernels.ops import attention as contract
 from lockstep.kernels.triton.attention.attend import attend
 from lockstep.kernels.triton.attention.prepare import prepare
 from lockstep.kernels.triton.attention.spans import SPAN, block_size
-from lockstep.kernels.triton.ops import INTERPRETED, all_registers, operator, power_of_two, targets_amd, wrap_triton
+from lockstep.kernels.triton.ops import (
+    INTERPRETED,
+    all_registers,
+    operator,
+    power_of_two,
+    target_architecture,
+    targets_amd,
+    wrap_triton,
+)
 from lockstep.kernels.triton.tiles import Tile, tiles
 from lockstep.support.sizes import divide_up, round_up
 
@@ -18,7 +26,7 @@ _SCRATCH, _MOST_SLOTS = 2**23, 128
 
 def _tiles(tokens: int, group: int, size: int, lanes: int, dtype: torch.dtype, masked: bool) -> list[tuple[Tile, int]]:
     """As `tiles`, with room for the query heads of at least one token, and with changes that avoid spills."""
-    gpu = 90 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+    gpu = target_architecture()
     if dtype == torch.float32 or masked:  # These need many registers: each byte of a mask has its own address.
         entry = "attention, float32 or masked"
     elif lanes > 128:
