@@ -32,7 +32,7 @@ from lockstep.support.sizes import divide_up
 
 _WIDE = 4096  # A matrix with so many outputs fills a GPU with larger tiles.
 _AMD_ROWS = 16  # AMD's matrix cores take no fewer.
-_FINISHING: Tile = {"ROWS": 8, "OUTPUTS": 128, "STEP": 0, "num_warps": 4}
+_FINISHING: Tile = {"ROWS": 8, "OUTPUTS": 128, "STEP": 0}
 
 
 @triton.jit(do_not_specialize=["row_count", "site"])
@@ -181,5 +181,5 @@ def _sizes(tile: Tile, form: Scheme | torch.dtype, outputs: int, updates: Update
     elif targets_amd():  # It also has less shared memory.
         sizes |= {"ROWS": max(_AMD_ROWS, tile["ROWS"]), "STEP": min(128, tile["STEP"])}
     if updates.slots is not None or form == torch.float32:
-        sizes |= all_registers(tile["num_warps"])
+        sizes |= all_registers(tile.get("num_warps", 4))
     return sizes
