@@ -3,7 +3,6 @@
 import copy
 import json
 import runpy
-from unittest import mock
 
 import pytest
 import torch
@@ -25,11 +24,9 @@ CPU = Setting(torch.device("cpu"))
 @pytest.mark.skipif(not INTERPRETED, reason="this process runs its kernels on the GPU")
 def test_every_band_of_every_entry_has_workloads_that_take_its_tile(monkeypatch):
     monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
-    monkeypatch.setattr("lockstep.kernels.triton.attention.launch.INTERPRETED", False)
-    monkeypatch.setattr("triton.runtime.driver", driver := mock.Mock())
 
     def is_taken(entry, most, arch):
-        driver.active.get_current_target().arch = arch
+        monkeypatch.setattr("lockstep.kernels.triton.attention.launch.target_architecture", lambda: arch)
         band = tuning._Band(CPU, entry, most, makers[entry])
         return all(map(band._is_taken_by, band._calls()))
 

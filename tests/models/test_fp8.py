@@ -138,7 +138,7 @@ def test_fp8_is_quantised_and_saved_like_its_widened_weights(pair, tmp_path, wei
 
 
 def test_a_model_in_memory_may_hold_fp8(pair):
-    model = transformers.AutoModelForCausalLM.from_pretrained(pair[1], dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(pair[1], torch_dtype=torch.bfloat16)
     tensors = load_file(pair[0] / "model.safetensors")
     model.config.quantization_config = fine_grained([32, 32])
     layer = model.get_submodule(DOWN.removesuffix(".weight"))
