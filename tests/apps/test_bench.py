@@ -24,7 +24,7 @@ from lockstep.apps.bench.internals import Shape, open_model
 from lockstep.apps.bench.report import as_text
 from lockstep.kernels.cpu.loading import allowed_isas
 from tests.apps.commands import QUICK, run
-from tests.checkpoints import FAMILIES, VOCAB_SIZE
+from tests.checkpoints import FAMILIES, VOCAB_SIZE, require_transformers_5
 from tests.extras import needs
 
 CPU = torch.device("cpu")
@@ -201,6 +201,7 @@ def test_figures_of_two_processors_with_one_name_do_not_merge(tmp_path, monkeypa
 
 
 def test_both_sides_decode_the_same_tokens_and_a_shared_engine_outlives_its_contest(tiny):
+    require_transformers_5("is not the peer that the benchmarks load")
     prompts, kept = [list(range(5, 25))], {}
     with Contest(str(tiny().folder), 1, 1, "eager", kept) as contest:
         ours = contest.shared()
