@@ -18,11 +18,11 @@ PROMPT = [298, 40, 41, 42, 43, 44, 45]
 PATIENCE = 60  # Seconds. Only a hang takes this long.
 
 
-def in_transformers(name):
+def in_transformers(name, dtype=torch.float32):
     import transformers
 
-    dtype = {"torch_dtype" if TRANSFORMERS_4 else "dtype": torch.float32}
-    return transformers.AutoModelForCausalLM.from_pretrained(name, **dtype).requires_grad_(False)
+    option = {"torch_dtype" if TRANSFORMERS_4 else "dtype": dtype}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, **option).requires_grad_(False)
 
 
 def greedy(max_tokens=8, **fields):

@@ -83,6 +83,7 @@ def test_kernels_compile_for_every_gpu_without_spills(run_module):
         "product bf16, gated, 1 x",
         "product bf16, 64 x",
         "adapted bf16, 64",
+        "adapted bf16, 2048",
         "adapted int4, 1 rows",
         "product q6_k, 16 x",
         "experts int4, 1 tokens",

@@ -13,6 +13,7 @@ from lockstep.models.checkpoint.folder import open_folder
 from lockstep.models.families import read_architecture
 from lockstep.support.errors import CheckpointError
 from tests.checkpoints import VOCAB_SIZE, require_transformers_5, update_json
+from tests.engine.support import in_transformers
 
 TOKENS = torch.randint(VOCAB_SIZE, (2, 24), generator=torch.Generator().manual_seed(0))
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -138,7 +139,7 @@ def test_fp8_is_quantised_and_saved_like_its_widened_weights(pair, tmp_path, wei
 
 
 def test_a_model_in_memory_may_hold_fp8(pair):
-    model = transformers.AutoModelForCausalLM.from_pretrained(pair[1], torch_dtype=torch.bfloat16)
+    model = in_transformers(pair[1], torch.bfloat16)
     tensors = load_file(pair[0] / "model.safetensors")
     model.config.quantization_config = fine_grained([32, 32])
     layer = model.get_submodule(DOWN.removesuffix(".weight"))
