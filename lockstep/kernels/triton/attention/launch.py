@@ -40,14 +40,12 @@ def _tiles(tokens: int, group: int, size: int, lanes: int, dtype: torch.dtype, m
         warps = tile["num_warps"]
         if (masked and lanes <= 64) or (dtype == torch.int8 and targets_amd()):  # More warps get fewer registers each.
             warps = min(warps, 4)
-        elif gpu == 100 and triton.__version__.startswith("3.6."):
+        elif gpu == 100 and triton.__version__.startswith("3.6."):  # With fewer, its prefill runs out of registers.
             warps = max(warps, 8)
-        is_plain = dtype.itemsize == 2 and size == lanes
-        return (
-            tile
-            | {"ROWS": max(tile["ROWS"], power_of_two(group)), "num_warps": warps}
-            | ({} if is_plain else all_registers(warps))
-        )
+        fitted = tile | {"ROWS": max(tile["ROWS"], power_of_two(group)), "num_warps": warps}
+        if dtype in (torch.float32, torch.int8) or size < lanes:
+            fitted |= all_registers(warps)
+        return fitted
 
     return [(fit(tile), chosen) for tile, chosen in tiles(entry, tokens)]
 
