@@ -1,3 +1,5 @@
+"""Runs the examples, as they are today and as each release had them."""
+
 import json
 import runpy
 from functools import partial
@@ -10,21 +12,28 @@ import torch
 from lockstep import Engine
 from tests.engine.support import GPT2, QUIET, SMOL, assert_near, in_transformers, logprobs_of
 from tests.extras import needs
+from tests.released.programs import ROOT, VERSIONS, each_version
 
 pytestmark = pytest.mark.hub
 
-ROOT = Path(__file__).parents[1]
-
 
 @pytest.fixture
-def run(monkeypatch):
-    """`run(name)` gives the variables of an example that has run on the CPU."""
+def example(source, tmp_path, monkeypatch):
+    """The variables of an example that has run as a script, on the CPU."""
     monkeypatch.setattr(Engine, "load", partial(Engine.load, **QUIET))
-    return lambda name: SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py")))
+    (script := tmp_path / "example.py").write_text(source, encoding="utf-8")
+    monkeypatch.setattr("sys.argv", [str(script)])
+    return SimpleNamespace(**runpy.run_path(str(script), run_name="__main__"))
 
 
-def test_rollouts(run):
-    example, model = run("rollouts"), in_transformers(GPT2)
+def test_every_example_has_a_test():
+    names = {Path(name).stem for name in VERSIONS if name.endswith(".py")}
+    assert {name for name in names if f"test_{name}" not in globals()} == {"grpo"}  # test_trainers.py runs that one.
+
+
+@each_version("rollouts.py")
+def test_rollouts(example):
+    model = in_transformers(GPT2)
     assert torch.equal(example.sampled, example.forced)
     for row, logprobs in zip(example.tokens.tolist(), example.sampled, strict=True):
         assert_near(logprobs, logprobs_of(model, row[2:3], row[3:], 0.7), 1e-3)
@@ -37,38 +46,47 @@ def test_rollouts(run):
         assert_near(out.logprobs, logprobs_of(model, out.prompt_token_ids, out.token_ids, 0.7), 1e-3)
 
 
-def test_dola(run):
+@each_version("dola.py")
+def test_dola(example):
     cases = json.loads((ROOT / "tests/fixtures/dola.json").read_text())["cases"]
-    outs = run("dola").outs
+    outs = example.outs
     for layers in ("low", "high"):
         [case] = (case for case in cases if (case["model"], case["dola_layers"]) == (SMOL, layers))
         assert outs[layers].token_ids == case["token_ids"]
 
 
-def test_beams(run):
-    beams = run("beams").beams
+@each_version("beams.py")
+def test_beams(example):
+    beams = example.beams
     assert len({beam.text for beam in beams}) == 4
     assert beams == sorted(beams, key=lambda beam: -beam.score)
 
 
-def test_strategy(run):
-    example = run("strategy")
+@each_version("strategy.py")
+def test_strategy(example):
     assert sum(example.branched.logprobs) >= sum(example.greedy.logprobs)  # The greedy text is one of the branches.
 
 
-def test_prefix_reuse(run):
-    first, second = run("prefix_reuse").reused
+@each_version("prefix_reuse.py")
+def test_prefix_reuse(example):
+    first, second = example.reused
     assert first == 0 and second > 30
 
 
-def test_speculation(run):
-    example = run("speculation")
+@each_version("speculation.py")
+def test_speculation(example):
     assert example.outs[0] == example.outs[1]
     assert example.stats["accepted"] > 8
 
 
 @needs("constrained")
-def test_constrained(run):
-    example = run("constrained")
+@each_version("constrained.py")
+def test_constrained(example):
     assert {name: type(value) for name, value in example.record.items()} == {"city": str, "coastal": bool}
     assert example.year == " 1969"
+
+
+@each_version("autocomplete.py")
+def test_autocomplete(capsys, example):
+    """How many key presses get a token depends on the machine. test_bench.py checks the suggestions."""
+    assert f" of {len(example.TYPED)} key presses got a token in time" in capsys.readouterr().out

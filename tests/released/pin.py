@@ -4,7 +4,7 @@ The fixtures must come from the release's own code, never from the working tree.
 repository's root, with the `dev` extra installed, by these commands:
 
     release=$(mktemp -d)
-    git archive 397d943 lockstep | tar -x -C "$release"
+    git archive 397d943 lockstep examples docs README.md | tar -x -C "$release"
     PYTHONPATH="$release:." python -P -m tests.released.pin
 
 To pin a later release, add its new request fields and kinds of job to the tables below, and name its commit instead.
@@ -13,6 +13,8 @@ A pinned folder is never made again or edited, except to delete the line of a pr
     surface/   has the names, signatures, flags, keys and metrics, and requests with the keys of their replies.
     models/    has tiny random models as `lockstep quantize` saved them, each with its `expected.json`.
     jobs/      has each batch job's arguments, input and whole output, and that output as a kill would leave it.
+    programs/  has each example, and the Python snippets of each page. `test_examples.py` and `test_docs.py` run them.
+               Their names end in `.txt`, so that no formatter or linter touches them.
 """
 
 import json
@@ -25,6 +27,7 @@ import torch
 import lockstep
 from tests.checkpoints import write_tiny
 from tests.released import surface
+from tests.released.programs import programs_in
 from tests.released.support import (
     FIXTURES,
     QUICK,
@@ -190,13 +193,21 @@ def pin_jobs(release):
         output.write_bytes(b"".join(finished) + torn[:25])
 
 
+def pin_programs(release, tree):
+    (release / "programs").mkdir(parents=True)
+    for name, source in programs_in(tree).items():
+        (release / "programs" / f"{name}.txt").write_bytes(source.encode())
+
+
 def main():
-    if Path(lockstep.__file__).resolve().is_relative_to(Path(__file__).resolve().parents[2]):
+    tree = Path(lockstep.__file__).resolve().parents[1]
+    if tree.is_relative_to(Path(__file__).resolve().parents[2]):
         sys.exit("lockstep was imported from the working tree: put the release first on PYTHONPATH, and pass -P")
     release = FIXTURES / lockstep.__version__
     if release.exists():
         sys.exit(f"{lockstep.__version__} is pinned already")
     print(f"Pinning {lockstep.__version__} from {lockstep.__file__}")
+    pin_programs(release, tree)
     pin_models(release)
     pin_surface(release)
     pin_jobs(release)
