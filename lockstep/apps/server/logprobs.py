@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -84,8 +85,9 @@ def for_text(vocabulary: Vocabulary, scored: Tokens | Score, offsets: list[int])
     }
 
 
-def for_echo(vocabulary: Vocabulary, text: str, first_id: int, rest: Score) -> dict[str, list[Any]]:
+def for_echo(vocabulary: Vocabulary, text: str, first_id: int, rest: Score, alternatives: int) -> dict[str, list[Any]]:
     """Nothing comes before the first token, so it has no log-probability."""
+    rest = replace(rest, top_logprobs=[top[:alternatives] for top in rest.top_logprobs])
     start, *offsets = vocabulary.offsets(text, [first_id, *rest.token_ids])
     first = {"tokens": vocabulary.token(first_id).name, "text_offset": start}
     return {key: [first.get(key), *values] for key, values in for_text(vocabulary, rest, offsets).items()}

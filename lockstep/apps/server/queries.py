@@ -142,7 +142,7 @@ class Query(Addressed):
 
     @property
     def token_limit(self) -> int | None:
-        """It is None if the client names no limit."""
+        """The most new tokens, or None if the client names no limit."""
         raise NotImplementedError
 
     @property

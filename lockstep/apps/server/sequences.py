@@ -113,12 +113,14 @@ class Sequences:
         if query.echoes:
             is_whole = isinstance(prompt, str) and len(ids) != query.truncate_prompt_tokens
             echo.text = str(prompt) if is_whole else await run_sync(engine.decode, ids)
-        score = partial(self._score, ids, params.adapter)
-        if query.echoes and query.alternatives is not None:
-            scored = await score(query.alternatives)
-            echo.logprobs = await run_sync(logprobs.for_echo, vocabulary, echo.text, ids[0], scored)
+        echoed = query.alternatives if query.echoes else None
+        ranked = None if query.prompt_logprobs is None else max(query.prompt_logprobs, 1)  # Ranks need an alternative.
+        if echoed is None and ranked is None:
+            return echo
+        scored = await self._score(ids, params.adapter, max(echoed or 0, ranked or 0))
+        if echoed is not None:
+            echo.logprobs = await run_sync(logprobs.for_echo, vocabulary, echo.text, ids[0], scored, echoed)
         if query.prompt_logprobs is not None:
-            scored = await score(max(query.prompt_logprobs, 1))  # Ranks come only with alternatives.
             echo.prompt_logprobs = await run_sync(logprobs.for_prompt, vocabulary, scored, query.prompt_logprobs)
         return echo
 

@@ -40,7 +40,7 @@ class Writer(ABC):
 
     @abstractmethod
     def failure(self, error: ApiError) -> str:
-        """It ends a stream in place of `closing`."""
+        """The events that end a stream in place of those of `closing`, when its request fails."""
 
 
 def new_id(prefix: str) -> str:
