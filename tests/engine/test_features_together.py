@@ -100,7 +100,8 @@ class Scenario(ExitStack):
     def _use_a_gguf_file(self, tiny, path):
         self.versions = [tiny(hidden_size=256, intermediate_size=256)]
         folder, types = self.versions[0].folder, cycle(self.rng.sample(["Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_XS"], 5))
-        self.sources = [Conversion(folder).write(path, lambda _, values: random_blocks(next(types), values.shape, 0.05))]
+        file = Conversion(folder).write(path, lambda _, values: random_blocks(next(types), values.shape, 0.05))
+        self.sources = [file]
         self.shared |= {"weights": "exact", "tokenizer": folder}
 
     def _load_the_busy_engine(self, tiny):
