@@ -18,8 +18,8 @@ LAYERS = {
     "models": "config inputs state sharding layers decoder families checkpoint transfers inventory adapters updates"
     " loading recipes saved_formats storage random_weights",
     "quantizing": "feedback sweep calibration samples divergence folders saving",
-    "engine": "cache runner checking adapters drafting runtime scheduling api tokens methods parallel calls startup"
-    " updating stats engine",
+    "engine": "cache runner checking adapters drafting runtime scheduling api tokens methods parallel calls sources"
+    " startup updating stats engine",
 }
 # The apps that may use internal names: `lockstep bench` times single ops and builds models with random weights.
 INSIDERS = {"apps/bench/internals.py"}

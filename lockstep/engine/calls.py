@@ -20,13 +20,11 @@ from lockstep.support.errors import blaming
 
 
 def samples(runtime: Runtime, request: Request, count: int, raises: bool = True) -> list[Generation]:
-    """They are one family, so the first computes the prompt and the others fork it. See `Decoding.raises`."""
+    """A job for each sample. They are one family, so the first computes the prompt and the others fork it."""
     count, method, grammar = integer("n", count, 1), _method(runtime, request), _grammar(runtime, request)
     seed, family = _seed(runtime, request), object() if count > 1 else None
-    jobs = [Generation(runtime, request, grammar, derive_seed(seed, sample), family, method) for sample in range(count)]
-    for job in jobs:
-        job.raises = raises
-    return jobs
+    seeds = [derive_seed(seed, sample) for sample in range(count)]
+    return [Generation(runtime, request, grammar, own, family, method, raises) for own in seeds]
 
 
 def search(runtime: Runtime, request: Request, strategy: Strategy) -> Search:

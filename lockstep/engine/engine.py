@@ -65,7 +65,9 @@ def _loader(options: Callable[_Options, LoadOptions]) -> Callable[Concatenate[An
 class Engine:
     """A model that generates and scores. Threads and asyncio tasks can share it. Make one with `Engine.load`."""
 
-    def __init__(self, started: Started) -> None:
+    def __init__(self, started: object = None, *_arguments: object, **_options: object) -> None:
+        if not isinstance(started, Started):
+            raise TypeError("an Engine is made by Engine.load(model, ...), which takes the model and its options")
         self._started: Started | None = started
         self._worker = started.worker
         self._close = weakref.finalize(self, started.worker.close)
@@ -118,7 +120,7 @@ class Engine:
         return self._stream(Stream, calls.samples(self._runtime, self._request(prompt, params), 1))[0]
 
     def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncStream:
-        """This is `stream` for `async for`."""
+        """Start generating at once, and iterate over the chunks with `async for`."""
         return self.astream_samples(prompt, params)[0]
 
     def astream_samples(self, prompt: Prompt, params: SamplingParams | None = None, n: int = 1) -> list[AsyncStream]:
@@ -247,6 +249,7 @@ class Engine:
         return self._request(prompt, params).prompt
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """The text of `ids`."""
         return self._runtime.require_tokenizer("decode").decode(token_ids("ids", ids), skip_special_tokens)
 
     def token_bytes(self, token_id: int) -> bytes:

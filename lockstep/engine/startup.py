@@ -1,6 +1,5 @@
 """Loads an engine's parts and starts its thread."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
@@ -23,31 +22,26 @@ from lockstep.engine.runner.step import Step
 from lockstep.engine.runtime import Runtime
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.worker import Worker
+from lockstep.engine.sources import OpenModel, Sources, open_sources
 from lockstep.kernels import backends
 from lockstep.kernels.backends import resolve_backend, resolve_device, set_compute_threads
 from lockstep.kernels.formats.quantized import SCHEMES
 from lockstep.kernels.ops.attention import CACHE_FORMATS
 from lockstep.models.adapters.bank import AdapterBank, Room
 from lockstep.models.adapters.fitting import fit
-from lockstep.models.checkpoint.folder import open_adapter, open_checkpoint, open_source
 from lockstep.models.checkpoint.hub import Token
 from lockstep.models.checkpoint.peft_folder import PeftFolder
-from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.checkpoint.special_ids import special_ids
-from lockstep.models.checkpoint.tokenizer_sources import open_tokenizer, tokenizer_name, tokenizer_revision
 from lockstep.models.config import Architecture
 from lockstep.models.decoder import Decoder
-from lockstep.models.inventory import architecture_of
 from lockstep.models.loading import load_decoder
 from lockstep.models.sharding.ranks import Ranks
 from lockstep.models.sharding.shard import WHOLE, Shard
 from lockstep.models.state import CacheTensors
 from lockstep.models.storage import choose_storage
 from lockstep.support.cores import usable_cores
-from lockstep.support.errors import CheckpointError
 from lockstep.support.memory import allocate_cache, free_memory, release_freed_memory
 from lockstep.support.progress import showing_progress
-from lockstep.text.tokenizer import Tokenizer, load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -91,85 +85,73 @@ def _start(
     options: LoadOptions, device: torch.device, checks_kernels: bool, ranks: Ranks | None = None, neighbours: int = 1
 ) -> Started:
     """`neighbours` counts the ranks that share this machine, this one included."""
-    threads = options.threads or max(1, usable_cores() // neighbours)
-    origin, checkpoint, adapter = _open_model(options)
-    architecture = architecture_of(checkpoint, options.max_seq_len)
-    config = architecture.config
-    config.check_length(options.max_seq_len)
-    draft = _open_draft(options, architecture)
-    tokenizer, source = None, options.tokenizer
-    if source is not None:  # A mistake in this option should not wait for the weights.
-        tokenizer = open_tokenizer(source, tokenizer_revision(source, origin.name, options.revision), options.token)
-    backend = resolve_backend(options.backend, device, options.cache_dir)
-    on_gpu = backends.launches_on_gpu(backend, device)
-    if options.compile == "replay" and backend != "cpu" and not on_gpu:
-        raise ValueError('compile="replay" needs the cpu back end, or the triton back end on a GPU: use "auto"')
-
-    def load(checkpoint: Checkpoint, architecture: Architecture, weights: str, shard: Shard) -> Decoder:
-        storage = choose_storage(checkpoint, architecture, weights, backend, device)
-        storage = replace(storage, invariant=options.invariant or backend != "triton")
-        return load_decoder(checkpoint, architecture, storage, device, threads, shard)
-
-    models = [load(checkpoint, architecture, options.weights, Shard(ranks.rank, ranks.size) if ranks else WHOLE)]
-    if draft:  # It is small, so every rank holds all of it.
-        models.append(load(*draft, options.draft_weights or options.weights, WHOLE))
+    threads, sources = options.threads or max(1, usable_cores() // neighbours), open_sources(options)
+    models = _load_models(options, sources, device, threads, ranks)
     # After the weights: parsing raises glibc's thresholds, and each loading thread would then keep megabytes for good.
-    if tokenizer is None and isinstance(origin, PeftFolder):  # Its trainer may have added a chat template.
-        tokenizer = load_tokenizer(origin.folder, checkpoint.config)
-        source = origin.name if tokenizer else None
-    tokenizer = tokenizer or checkpoint.tokenizer()
-    if draft and tokenizer:
-        _check_draft_tokens(draft[0], tokenizer)
-    special = special_ids(checkpoint, tokenizer)
-    if on_gpu and checks_kernels:
+    tokenizer, tokenizer_name = sources.read_tokenizer() or (None, None)
+    special = special_ids(sources.model.checkpoint, tokenizer)
+    if checks_kernels and backends.launches_on_gpu(models[0].storage.backend, device):
         dtypes = [CACHE_FORMATS[_cache_dtype(options.cache_dtype, model)] for model in models]
         most_tokens = _chunk(options, models[0]) + options.max_batch
         models = trusted(models, dtypes, options.max_seq_len, most_tokens, options.backend == "auto", ranks)
-    adapters = _make_adapters(options, models[0], architecture, adapter)
+    model, config, architecture = models[0], models[0].config, sources.model.architecture
+    adapters = _make_adapters(options, model, architecture, sources.adapter)
 
     free = free_memory(device) // (neighbours if device.type == "cpu" else 1)
     if ranks:  # All ranks must come to the same plan, since each runs a scheduler of its own.
         settings = options.max_seq_len, options.kv_cache_memory_bytes, options.max_batch, options.prefill_chunk
-        free = min(ranks.confer((config, models[0].storage, settings), free)[0])
+        free = min(ranks.confer((config, model.storage, settings), free)[0])
     caches, plan = _make_caches(options, models, free)
     length_option = "kv_cache_memory_bytes" if plan.is_limited_by_memory else "max_seq_len"
     runtime = Runtime(
-        model=models[0],
+        model=model,
         tokenizer=tokenizer,
         special=with_end_of_answer(special, tokenizer) if config.prefix_lm and tokenizer else special,
         cache=caches[0],
-        draft_cache=caches[1] if draft else None,
-        draft_vocab_size=models[1].config.vocab_size if draft else 0,
+        draft_cache=caches[1] if sources.draft else None,
+        draft_vocab_size=models[1].config.vocab_size if sources.draft else 0,
         policy=None if options.draft is None else Policy(_draft_size(models, ranks)),
         max_batch=options.max_batch,
-        chunk=_chunk(options, models[0]),
+        chunk=_chunk(options, model),
         max_seq_len=plan.max_seq_len,
         default_seq_len=min(plan.max_seq_len, options.max_seq_len or DEFAULT_SEQ_LEN),
         length_option=length_option if plan.max_seq_len < config.max_positions or config.stretches else None,
         adapters=adapters,
         seeds=shared_seeds(ranks) if ranks else Random(),
     )
-    steps: list[CompiledStep] = []
-    worker = _start_worker(options, runtime, dict(zip(caches, models, strict=True)), steps, threads, ranks)
+    worker, steps = _start_worker(options, runtime, dict(zip(caches, models, strict=True)), threads, ranks)
     release_freed_memory()
-    cache_dtype = _cache_dtype(options.cache_dtype, models[0])
-    named = tokenizer_name(checkpoint.name if source is None else source) if tokenizer else None
     return Started(
-        origin.name, origin.commit, named, runtime, worker, steps, architecture, cache_dtype, threads, options.token
+        name=sources.origin.name,
+        commit=sources.origin.commit,
+        tokenizer_name=tokenizer_name,
+        runtime=runtime,
+        worker=worker,
+        steps=steps,
+        architecture=architecture,
+        cache_dtype=_cache_dtype(options.cache_dtype, model),
+        threads=threads,
+        token=options.token,
     )
 
 
-def _open_model(options: LoadOptions) -> tuple[Checkpoint | PeftFolder, Checkpoint, PeftFolder | None]:
-    """What `model` names, the checkpoint that has the weights, and the adapter for requests that name none."""
-    origin = open_source(options.model, options.revision, options.token, options.gguf_file)
-    if not isinstance(origin, PeftFolder):
-        return origin, origin, None if options.lora is None else open_adapter(options.lora, token=options.token)
-    if options.lora is not None:
-        raise ValueError(f"{origin.name} is itself an adapter, so it cannot be the base of the one that lora names")
-    try:
-        return origin, open_checkpoint(*origin.base(), options.token), origin
-    except CheckpointError as error:
-        raise origin.refusal(f"{error}. Pass its base as the model, and this as lora") from None
+def _load_models(
+    options: LoadOptions, sources: Sources, device: torch.device, threads: int, ranks: Ranks | None
+) -> list[Decoder]:
+    """This rank's share of the model, and then the draft model if there is one."""
+    backend = resolve_backend(options.backend, device, options.cache_dir)
+    if options.compile == "replay" and backend != "cpu" and not backends.launches_on_gpu(backend, device):
+        raise ValueError('compile="replay" needs the cpu back end, or the triton back end on a GPU: use "auto"')
+
+    def load(source: OpenModel, weights: str, shard: Shard) -> Decoder:
+        storage = choose_storage(*source, weights, backend, device)
+        storage = replace(storage, invariant=options.invariant or backend != "triton")
+        return load_decoder(*source, storage, device, threads, shard)
+
+    models = [load(sources.model, options.weights, Shard(ranks.rank, ranks.size) if ranks else WHOLE)]
+    if sources.draft:  # It is small, so every rank holds all of it.
+        models.append(load(sources.draft, options.draft_weights or options.weights, WHOLE))
+    return models
 
 
 def _make_adapters(
@@ -201,10 +183,10 @@ def _make_caches(options: LoadOptions, models: list[Decoder], free_bytes: int) -
 
 
 def _start_worker(
-    options: LoadOptions, runtime: Runtime, models: dict[Cache, Decoder], steps: list[CompiledStep], threads: int,
-    ranks: Ranks | None,
-) -> Worker:  # fmt: skip
-    """The new thread compiles a step for each of `models`, and adds it to `steps`."""
+    options: LoadOptions, runtime: Runtime, models: dict[Cache, Decoder], threads: int, ranks: Ranks | None
+) -> tuple[Worker, list[CompiledStep]]:
+    """Start the compute thread, and wait until it has made a step for each of `models`."""
+    steps: list[CompiledStep] = []
     # The thread must not hold `options`, which would keep a transformers model in memory.
     mode, cache_dir = options.compile, None if options.cache_dir is None else Path(options.cache_dir)
     chunk = min(runtime.chunk, runtime.max_batch * runtime.max_seq_len)  # No pass can use a larger CUDA graph.
@@ -231,7 +213,7 @@ def _start_worker(
             step.close()
         release_freed_memory()
 
-    return RankWorker(make_scheduler, release, ranks) if ranks else Worker(make_scheduler, release)
+    return RankWorker(make_scheduler, release, ranks) if ranks else Worker(make_scheduler, release), steps
 
 
 def _draft_size(models: list[Decoder], ranks: Ranks | None) -> float:
@@ -250,27 +232,3 @@ def _cache_dtype(choice: str, model: Decoder) -> str:
     if choice != "auto":
         return choice
     return "fp16" if weights in SCHEMES else weights if model.device.type == "cuda" else "fp32"
-
-
-def _open_draft(options: LoadOptions, target: Architecture) -> tuple[Checkpoint, Architecture] | None:
-    if options.draft is None or options.draft == "ngram":
-        return None
-    checkpoint = open_checkpoint(options.draft, token=options.token)  # The other options are the model's alone.
-    architecture = architecture_of(checkpoint, options.max_seq_len)
-    if architecture.config.prefix_lm or target.config.prefix_lm:
-        raise ValueError('a GLM takes only draft="ngram"')
-    return checkpoint, architecture
-
-
-def _check_draft_tokens(draft: Checkpoint, tokenizer: Tokenizer) -> None:
-    """Either may have added tokens that the other lacks."""
-    try:
-        own = draft.tokenizer()
-    except CheckpointError as error:  # Only this check needs the draft's tokenizer.
-        warnings.warn(f"The draft model's tokens cannot be compared with the model's: {error}", stacklevel=2)
-        return
-    if own is None:
-        return
-    shared = range(0, min(own.vocab_size, tokenizer.vocab_size), 97)
-    if any(own.token_bytes(token) != tokenizer.token_bytes(token) for token in shared):
-        raise ValueError("the draft model's vocabulary has other tokens than the model's")

@@ -59,7 +59,7 @@ def _all_ranks_have(digest: int) -> bool:
 
 
 def _apply(runtime: Runtime, worker: Worker, update: Update) -> None:
-    """This runs on the compute thread while no request does, where neither Ctrl-C nor cancelling can stop it."""
+    """Overwrite the weights on the compute thread, where no request is running and Ctrl-C cannot interrupt."""
     is_split = runtime.model.shard.ranks > 1
     if is_split and not _all_ranks_have(update.digest):
         raise ValueError("another rank refused this update, or was given other tensors, so no rank has applied it")
@@ -70,9 +70,7 @@ def _apply(runtime: Runtime, worker: Worker, update: Update) -> None:
         failure = EngineFailedError(f"an update of the weights failed half-way, which closed the engine: {cause!r}")
         if is_split:
             Ranks.current().leave(failure)
-        worker.close()
-        for job in list(worker.scheduler.queued):
-            worker.scheduler.interrupt(job, "error", failure)
+        worker.abandon(failure)
         raise failure from cause
     runtime.weights_version += 1
     update.release()

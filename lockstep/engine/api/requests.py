@@ -113,10 +113,15 @@ def encode_continuation(runtime: Runtime, continuation: Text) -> list[int]:
 
 
 def _sorted_out(prompt: Prompt) -> str | Chat | tuple[int, ...]:
-    """Plain messages are a chat whose whole output follows the request's grammar."""
+    """The prompt as a string, ids or a `Chat`. Plain messages are a chat whose whole output follows the grammar."""
     if isinstance(prompt, str | Chat):
         return prompt
     listed = items("a prompt that is not a string", prompt)
+    if listed and isinstance(listed[0], str | list | tuple | Chat):
+        raise TypeError(
+            "a prompt is one string, one list of token ids or one chat, but this is a list of prompts: "
+            "pass one of them, or call generate_batch"
+        )
     if not (listed and is_record(listed[0])):
         return listed
     try:

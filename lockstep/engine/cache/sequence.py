@@ -163,7 +163,7 @@ class Sequence:
             self._cut(self.computed)
 
     def table(self) -> int:
-        """Its row of the page tables, which is brought up to date."""
+        """Bring the sequence's row of the page tables up to date, and return that row's number."""
         table, had_it = self.cache.table_of(self)
         start, stop = self._entered if had_it else 0, len(self._pages[0]) if self._pages else 0
         if start < stop:

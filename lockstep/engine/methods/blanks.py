@@ -14,7 +14,7 @@ SHORT_MASK, LONG_MASK, START, END = "[MASK]", "[gMASK]", "<|startofpiece|>", "<|
 
 @dataclass(frozen=True)
 class BlankFilling(Framing):
-    """It gives the tokens up to where the answer begins, and appends a blank if there is none."""
+    """Frames a context up to where the answer begins, and appends a blank if there is none."""
 
     task_mask: bool = False
     unidirectional: bool = False

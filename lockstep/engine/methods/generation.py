@@ -34,14 +34,17 @@ def derive_seed(seed: int, number: int) -> int:
 
 
 class Decoding(Job[_Result]):
-    """A job that continues a prompt, along one path or along several."""
+    """A job that continues a prompt, along one path or along several.
 
-    raises = True  # Unless this is unset, a failure is raised to the caller and not only noted in the completion.
+    A failure is noted in the completion. If the job `raises`, its future has the error in place of that completion.
+    """
 
     def __init__(
-        self, runtime: Runtime, request: Request, grammar: Grammar | None, seed: int, family: Hashable = None
-    ) -> None:
+        self, runtime: Runtime, request: Request, grammar: Grammar | None, seed: int, family: Hashable = None,
+        raises: bool = True,
+    ) -> None:  # fmt: skip
         super().__init__(family)
+        self._raises = raises
         self.runtime, self.request, self.seed, self._grammar = runtime, request, seed, grammar
         self.prompt, self.params, self.outlet = request.prompt, request.params, Outlet()
         self.started = time.perf_counter()
@@ -77,7 +80,7 @@ class Decoding(Job[_Result]):
 
     def interrupted(self, reason: str, error: Exception | None) -> _Result:
         result = self.complete(reason, error)
-        if error and self.raises:
+        if error and self._raises:
             raise error
         return result
 
@@ -86,12 +89,15 @@ class Decoding(Job[_Result]):
 
 
 class Generation(Decoding[Completion]):
+    """A job that makes one completion. Its `method` yields the feeds, through `next_feed` and `sample`."""
+
     sequence: Sequence  # It is made when the job starts, and lags behind `tokens` until the next feed.
 
     def __init__(
-        self, runtime: Runtime, request: Request, grammar: Grammar | None, seed: int, family: Hashable, method: Method
-    ) -> None:
-        super().__init__(runtime, request, grammar, seed, family)
+        self, runtime: Runtime, request: Request, grammar: Grammar | None, seed: int, family: Hashable, method: Method,
+        raises: bool,
+    ) -> None:  # fmt: skip
+        super().__init__(runtime, request, grammar, seed, family, raises)
         self.tokens = list(request.prompt)  # The prompt, and every token so far.
         self.finish_reason: str | None = None if request.limit else "length"
         self.sampler, self._transcript, self._method = self.new_sampler(seed), self.new_transcript(self.outlet), method

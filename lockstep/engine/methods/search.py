@@ -13,15 +13,15 @@ from lockstep.engine.scheduling.jobs import Feed, Steps
 
 
 class Search(Decoding[list[Completion]]):
-    """Its result has the candidates that were kept to the end, best first. Only the best is streamed."""
+    """A job whose result has the candidates that were kept to the end, best first. Only the best is streamed."""
 
     def __init__(
         self, runtime: Runtime, request: Request, grammar: Grammar | None, seed: int, strategy: Strategy, width: int
     ) -> None:
         super().__init__(runtime, request, grammar, seed)
         self.least_width = self.most_width = width
-        self.samplers = [self.new_sampler(derive_seed(seed, row)) for row in range(width)]
-        self.candidates = [Candidate()]
+        self._samplers = [self.new_sampler(derive_seed(seed, row)) for row in range(width)]
+        self._candidates = [Candidate()]
         self._strategy = strategy
         self._first_token_at: float | None = None
 
@@ -29,21 +29,22 @@ class Search(Decoding[list[Completion]]):
         if not self.request.limit:
             return self.complete("length")
         held: list[tuple[Trail | None, Sequence]] = []
-        while running := [candidate for candidate in self.candidates if not candidate.finish_reason]:
+        while running := [candidate for candidate in self._candidates if not candidate.finish_reason]:
             held = self._follow(running, held)
             rows = yield [
                 Feed(sequence, 1, int(self.params.return_hidden_states), sampler.sampling, given=trail is None)
-                for (trail, sequence), sampler in zip(held, self.samplers, strict=False)
+                for (trail, sequence), sampler in zip(held, self._samplers, strict=False)
             ]
             self._first_token_at = self._first_token_at or time.perf_counter()
             for row in rows:
                 self.runtime.check_finite(row.logprobs[0][0])
-            self.candidates = self._checked(list(self._strategy.advance(StrategyStep(self, rows))))
+            step = StrategyStep(self, self._samplers, self._candidates, rows)
+            self._candidates = self._checked(list(self._strategy.advance(step)))
         return self.complete("stop")
 
     def complete(self, reason: str, error: Exception | None = None) -> list[Completion]:
         completions: list[Completion] = []
-        for candidate in self.candidates:
+        for candidate in self._candidates:
             transcript = self.new_transcript(Outlet() if completions else self.outlet)
             transcript.first_token_at = self._first_token_at
             for token in candidate._trail.tokens() if candidate._trail else ():

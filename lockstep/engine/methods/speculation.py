@@ -25,6 +25,7 @@ _DRAW_ROW_BY_ROW = ("cpu", "reference")
 
 
 def speculate(generation: Generation, policy: Policy) -> Steps[None]:
+    """Each pass samples a row for the last token and one for each drafted token. Then the next draft is made."""
     sequence, tokens, counts = generation.sequence, generation.tokens, generation.runtime.counts
     drafter, draft, quiet = Drafter(generation, policy), list[int](), 0
     while True:
@@ -170,7 +171,8 @@ class DraftModel:
             return None
         sampling = self._sampler.summing if redraw else self._sampler.sampling
         [rows] = yield [Feed(sequence, sampling=sampling, redraws=(redraw,) if redraw else ())]
-        token, logprobs = rows.source.redrawn[rows.first][1:] if redraw else (rows.tokens[0], rows.logprobs[0])
+        redrawn = rows.redrawn(0)
+        token, logprobs = (redrawn.token, redrawn.logprobs) if redrawn else (rows.tokens[0], rows.logprobs[0])
         return (token, model_kind(logprobs[-1])) if token < self._runtime.vocab_size else None
 
     def _redraw_after(self, draft: list[int]) -> Redraw | None:

@@ -3,19 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from lockstep.engine.methods.generation import Decoding
 from lockstep.engine.runner.rows import Rows
-from lockstep.engine.tokens.sampler import Token
+from lockstep.engine.tokens.sampler import Token, TokenSampler
 from lockstep.engine.tokens.stopping import VisibleText
 from lockstep.kernels.ops.sample import log_probabilities
 from lockstep.support.checks import integer
-
-if TYPE_CHECKING:
-    from lockstep.engine.methods.search import Search
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -63,13 +61,15 @@ class Strategy(Protocol):
 class StrategyStep:
     """What a strategy sees. Row i of the tensors is for the token after `running[i]`."""
 
-    def __init__(self, search: "Search", rows: Sequence[Rows]) -> None:
-        self._search, self._rows = search, rows
-        self.running = [candidate for candidate in search.candidates if not candidate.finish_reason]
-        self.finished = [candidate for candidate in search.candidates if candidate.finish_reason]
-        self.prompt_token_ids: Sequence[int] = search.prompt
-        self.stop_token_ids = search.request.stop_ids
-        self._histories = [[*search.prompt, *candidate.token_ids] for candidate in self.running]
+    def __init__(
+        self, job: Decoding[Any], samplers: Sequence[TokenSampler], candidates: list[Candidate], rows: Sequence[Rows]
+    ) -> None:
+        self._job, self._samplers, self._rows = job, samplers, rows
+        self.running = [candidate for candidate in candidates if not candidate.finish_reason]
+        self.finished = [candidate for candidate in candidates if candidate.finish_reason]
+        self.prompt_token_ids: Sequence[int] = job.prompt
+        self.stop_token_ids = job.request.stop_ids
+        self._histories = [[*job.prompt, *candidate.token_ids] for candidate in self.running]
 
     @cached_property
     def logits(self) -> Tensor:
@@ -83,36 +83,34 @@ class StrategyStep:
 
     def process(self, scores: Tensor) -> Tensor:
         """Apply the request's penalties, masks and logits processors to `scores` `[rows, vocab]`."""
-        samplers = self._search.samplers
+        samplers = self._samplers
         return torch.cat([samplers[row].process(own, scores[row, None]) for row, own in enumerate(self._histories)])
 
     def sample(self, row: int) -> Candidate:
         """`running[row]`, extended by sampling with the request's settings. Each row has its own noise."""
         row = self._row(row)
-        return self._append(row, self._search.samplers[row].sample(self._histories[row], self._rows[row], 0), None)
+        return self._append(row, self._samplers[row].sample(self._histories[row], self._rows[row], 0), None)
 
     def extend(self, row: int, token: int, score: float | None = None) -> Candidate:
         """`running[row]`, extended by `token`. By default its log-probability is added to the score."""
         row = self._row(row)
-        token = integer("token", token, 0, self._search.runtime.vocab_size - 1)
-        return self._append(
-            row, self._search.samplers[row].force(self._histories[row], self._rows[row], 0, token), score
-        )
+        token = integer("token", token, 0, self._job.runtime.vocab_size - 1)
+        return self._append(row, self._samplers[row].force(self._histories[row], self._rows[row], 0, token), score)
 
     def _row(self, row: object) -> int:
         return integer("row", row, 0, len(self.running) - 1)
 
     def _append(self, row: int, token: Token, score: float | None) -> Candidate:
-        parent, search, params, text = self.running[row], self._search, self._search.params, None
+        parent, job, params, text = self.running[row], self._job, self._job.params, None
         stopped = token.id in self.stop_token_ids
         if params.stopping_criteria and not stopped:
-            stopped = search.halts([*self._histories[row], token.id], token)
+            stopped = job.halts([*self._histories[row], token.id], token)
         if params.stop or params.stop_sequences:
-            text = parent._trail.text.fork() if parent._trail and parent._trail.text else search.new_text()
+            text = parent._trail.text.fork() if parent._trail and parent._trail.text else job.new_text()
             text.add(token.id)
             stopped |= text.stopped
         ids, score = (*parent.token_ids, token.id), parent.score + token.logprob if score is None else float(score)
-        reason = "stop" if stopped else "length" if len(ids) >= search.request.limit else None
+        reason = "stop" if stopped else "length" if len(ids) >= job.request.limit else None
         return Candidate(ids, score, reason, Trail(token, parent._trail, text), ids)
 
 

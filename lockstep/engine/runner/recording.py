@@ -59,7 +59,7 @@ def record(step: StepFunction, inputs: Sequence[Tensor]) -> Recording:
 
 
 class _Recorder(TorchFunctionMode):
-    """It sees the calls of its own thread alone, and none that an operator makes inside."""
+    """Notes the operator calls of its own thread, but not those that an operator makes inside."""
 
     def __init__(self) -> None:
         super().__init__()

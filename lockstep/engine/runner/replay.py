@@ -21,7 +21,7 @@ from lockstep.models.inputs import Size, StepInputs
 
 
 class ReplayedStep:
-    """It is bound to the step's weights and cache, and sees updates to them. Each op checks its inputs as ever."""
+    """A recorded step. It holds the weights and the cache by address, so it sees updates to them."""
 
     def __init__(self, step: StepFunction) -> None:
         # A pass without tokens makes every call, but it reads no weights and waits for no other rank.

@@ -95,6 +95,14 @@ class Rows:
         """Fill `source.redrawn` for these rows of a whole pass."""
         self.source.redrawn = self.source.redraw(redraws)
 
+    def redrawn(self, row: int) -> Redrawn | None:
+        """The answer to the `Redraw` that a feed brought for one of these rows, if it brought one."""
+        return self.source.redrawn.get(self.first + row)
+
+    def redraw_now(self, row: int, redraw: Redraw) -> Redrawn:
+        """Draw one of these rows again, by itself."""
+        return self.source.redraw({self.first + row: redraw})[self.first + row]
+
     @property
     def logits(self) -> Tensor:
         return self.source.read(self._own)
@@ -104,7 +112,7 @@ class Rows:
         return self.source.summary[self._own]
 
     def score(self, tokens: list[int], temperature: float) -> tuple[list[float], bool]:
-        """See `Logits.score`."""
+        """The log-probability of one of `tokens` for each row, and whether each is the likeliest of its row."""
         ids = self.source.summary.new_tensor(tokens, dtype=torch.int64)
         logprobs, is_greedy = self.source.score(self._own, ids, temperature)
         return logprobs.tolist(), is_greedy

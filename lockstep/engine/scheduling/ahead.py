@@ -39,7 +39,7 @@ class Flight:
 
     def token(self, row: int) -> int:
         """The final token of a logit row, once the pass has been waited for."""
-        redrawn = self.outputs.source.redrawn.get(row)
+        redrawn = self.outputs.redrawn(row)
         return redrawn.token if redrawn else self.outputs.tokens[row]
 
 
@@ -50,7 +50,7 @@ class _Guess(NamedTuple):
 
 
 class Guesses:
-    """Those for the pass after `flight`. Making them reserves their memory, for which they preempt nothing."""
+    """The guesses for the pass after `flight`. Making them reserves their memory, but preempts nothing."""
 
     def __init__(self, flight: Flight) -> None:
         self._flight = flight

@@ -50,6 +50,8 @@ class _Queue:
 
 
 class Batcher:
+    """Holds the feeds that wait for one model. A pass goes through `choose`, `add_to`, `run` and `finish`."""
+
     def __init__(self, run: Run, chunk: int, counts: Counter[str]) -> None:
         self.run, self._chunk, self._counts = run, chunk, counts
         self._decoding: dict[Feed, None] = {}

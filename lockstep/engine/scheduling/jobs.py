@@ -54,8 +54,9 @@ class _ClosedMidwayError(EngineClosedError, CancelledError):
 
 
 class Job(ABC, Generic[_Result]):
-    """Its `width` is the most feeds that it yields at once. The widths of running jobs add up to `max_batch` at most.
+    """The work of one request, as a generator of feeds, with the future that gets its result.
 
+    Its `width` is the most feeds that it yields at once. The widths of running jobs add up to `max_batch` at most.
     Jobs start in order, as soon as there is room for `least_width`, and get up to `most_width`.
     """
 
@@ -107,7 +108,7 @@ class Call(Job[_Result]):
 
 
 class CarefulCall(Call[_Result]):
-    """It has the full `width` only if it `disturbs` running jobs, which is asked when its turn has come."""
+    """A call that waits for running jobs only if it `disturbs` them, which is asked when its turn has come."""
 
     def __init__(self, function: Callable[[], _Result], width: int, disturbs: Callable[[], bool]) -> None:
         super().__init__(function, width)

@@ -24,7 +24,10 @@ class _Running:
 
 
 class Scheduler:
-    """Only the compute thread uses it. `models` has the model's cache and runner, and then the draft model's."""
+    """Holds the queued and the running jobs. Only the compute thread uses it.
+
+    `models` has the model's cache and runner, and then the draft model's.
+    """
 
     def __init__(self, models: Mapping[Cache, Run], max_batch: int, chunk: int, counts: Counter[str]) -> None:
         self.batchers = {cache: Batcher(run, chunk, counts) for cache, run in models.items()}

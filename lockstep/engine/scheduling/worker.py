@@ -20,6 +20,8 @@ _Result = TypeVar("_Result")
 
 
 class Worker:
+    """Runs commands from other threads, and steps the scheduler whenever there is no command."""
+
     def __init__(self, make_scheduler: Callable[[], Scheduler], release: Callable[[], None]) -> None:
         """Start the thread, and wait for it to call `make_scheduler`. It calls `release` when it ends."""
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -76,7 +78,7 @@ class Worker:
             raise
 
     def cancel(self, job: Job[Any]) -> None:
-        """It is safe to call this anywhere, even in a finalizer."""
+        """End `job` before the next pass. Any thread may call this, even in a finalizer."""
         if not self._closed:
             self._commands.put(partial(self._interrupt, job, "cancelled"))
 
@@ -89,6 +91,12 @@ class Worker:
             self._commands.put(self._stop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def abandon(self, failure: Exception) -> None:
+        """Close from within a job, and end the jobs that wait behind it with `failure`."""
+        self.close()
+        for job in list(self.scheduler.queued):
+            self.scheduler.interrupt(job, "error", failure)
 
     def _serve(
         self, make_scheduler: Callable[[], Scheduler], release: Callable[[], None], started: Future[Scheduler]

@@ -132,11 +132,10 @@ class TokenSampler:
 
     def _redrawn(self, tokens: list[int], rows: Rows, row: int) -> Redrawn | None:
         """A row that its feed brought no edits for, such as a later one of a draft, is drawn by itself."""
-        row += rows.first
-        if (redrawn := rows.source.redrawn.get(row)) and redrawn.position == len(tokens):
+        if (redrawn := rows.redrawn(row)) and redrawn.position == len(tokens):
             return redrawn
         redraw = self.redraw_after(tokens)
-        return rows.source.redraw({row: redraw})[row] if redraw else None
+        return rows.redraw_now(row, redraw) if redraw else None
 
     def _draw_from(self, tokens: list[int], scores: Tensor) -> tuple[int, Tensor]:
         draw = sample_rows(scores, [(self.sampling, len(tokens))], self.runtime.backend)

@@ -21,6 +21,8 @@ from lockstep.text.detokenizer import Part
 
 
 class Transcript:
+    """Takes one sequence's new tokens, sends chunks of them to its outlet, and makes its completion."""
+
     def __init__(
         self, runtime: Runtime, params: SamplingParams, text: VisibleText, started: float, outlet: Outlet,
         reply: Reply | None,
