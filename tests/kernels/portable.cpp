@@ -9,10 +9,12 @@
 #include <numeric>
 #include <random>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "fused.h"
 #include "kernels.h"
+#include "ops.h"
 #include "team.h"
 
 using namespace lockstep;
@@ -618,6 +620,154 @@ void check_delta_rule() {
   }
 }
 
+// The checks above are mostly too small to be shared out. Those below give every parallel loop several items of work,
+// so that ThreadSanitizer sees each of them on several threads. `compute` returns all that a kernel has written.
+template <class Compute>
+void expect_same_on_any_team(const char* what, const Compute& compute) {
+  set_team_size(1);
+  const auto alone = compute();
+  for (int threads : {2, 3, 7}) {
+    set_team_size(threads);
+    for (int round = 0; round < 4; ++round) expect(compute() == alone, what);
+  }
+}
+
+// The threads share one row by segments, and several rows by rows.
+void share_sampling(int rows) {
+  const int vocab = 20011;
+  const auto logits = uniforms(rows * vocab, 6);
+  vector<Settings> settings;
+  vector<Counters> counters;
+  vector<int64_t> sources, starts{0}, ids;
+  for (int row = 0; row < rows; ++row) {
+    settings.push_back({row == 1 ? 0 : 0.7f, 0.9, 0.001}), counters.push_back({row % 3 ? 0 : 500, row, 5});
+    sources.push_back(rows - 1 - row), starts.push_back(row + 1), ids.push_back(generator() % vocab);
+  }
+  vector<uint32_t> allowed(rows * divide_up(vocab, 32));
+  for (uint32_t& word : allowed) word = generator();
+  const vector<Change> changes(rows, {3, 1.3, -0.5});
+  expect_same_on_any_team("sample and resample on several threads", [&] {
+    vector<int64_t> tokens(2 * rows);
+    vector<ByMode> logprobs(2 * rows);
+    vector<Summary> summaries(rows);
+    sample({logits.data(), rows, vocab, settings.data(), counters.data(), nullptr, 0, &tokens[0], &logprobs[0], summaries.data()});
+    resample({logits.data(), summaries.data(), sources.data(), rows, vocab, settings.data(), counters.data(), allowed.data(),
+              starts.data(), ids.data(), changes.data(), &tokens[rows], &logprobs[rows]});
+    vector<float> numbers;
+    for (const auto [raw, tempered, processed] : logprobs) numbers.insert(numbers.end(), {raw, tempered, processed});
+    return std::pair(tokens, numbers);
+  });
+}
+
+void share_rows() {
+  const int rows = 60, columns = 1000;
+  auto x = uniforms(rows * columns, 2);
+  const auto gain = uniforms(columns, 1);
+  expect_same_on_any_team("normalize on several threads", [&] {
+    vector<float> out(x.size());
+    normalize({x.data(), rows, columns, 0, 1, columns, {gain.data(), nullptr, 0.01}, x.data(), 1, out.data()});
+    return out;
+  });
+  expect_same_on_any_team("divergences on several threads", [&] {
+    vector<float> out(rows - 1);
+    divergences(x.data(), rows, columns, out.data());
+    return out;
+  });
+  expect_same_on_any_team("join on several threads", [&] {
+    struct Joined final : Results {
+      vector<float> values;
+      void* allocate(const Shape& shape, Type) override { return values.resize(shape.count()), values.data(); }
+    } joined;
+    const Value half = Tensor{x.data(), Type::kFloat, {rows, columns}}, *halves[] = {&half, &half};
+    find_op("cpu_join").run(halves, joined);
+    return joined.values;
+  });
+}
+
+void share_quantize(Format format) {
+  const Scheme& scheme = scheme_of(format);
+  const int rows = 20, columns = 1000;
+  vector<float> values = uniforms(rows * columns, 1), extreme_levels = uniforms(kCandidates, 2);
+  for (float& level : extreme_levels) level += scheme.most;
+  expect_same_on_any_team("quantize on several threads", [&] {
+    vector<uint8_t> codes(rows * scheme.padded(columns) * scheme.bits / 8);
+    vector<uint16_t> scales(rows * scheme.groups(columns));
+    quantize({values.data(), rows, columns, format, extreme_levels.data(), codes.data(), scales.data()});
+    return std::pair(codes, scales);
+  });
+}
+
+void share_packing() {
+  const int strips = 6, columns = 200;
+  const Weights weights(strips * kStrip, columns, Format::kBFloat);
+  vector<Codebook> codebooks(strips);
+  const Matrix matrix = weights.matrix(codebooks.data());
+  const auto bytes = [start = static_cast<const char*>(matrix.data)] { return vector(start, start + 2 * strips * kStrip * columns); };
+  const auto plain = bytes();
+  expect_same_on_any_team("pack on several threads", [&] {
+    pack(matrix);
+    const auto packed = bytes();
+    unpack(matrix);
+    expect(packed != plain && bytes() == plain, "unpack undoes pack");
+    return packed;
+  });
+}
+
+void share_experts(Format format) {
+  const int tokens = 150, count = 24, chosen = 3, dim = 40, width = 24;
+  const Weights up(count * kStrip, dim, format), down(count * kStrip, width, format);
+  const auto x = uniforms(tokens * dim, 2), logits = uniforms(tokens * count, 2);
+  expect_same_on_any_team("experts on several threads", [&] {
+    vector<float> out(x.size());
+    experts({.x = x.data(), .tokens = tokens, .routing = {logits.data(), count, count, chosen}, .up = up.matrix(),
+             .down = down.matrix(), .activation = Activation::kSilu, .scale = 1, .out = out.data()});
+    return out;
+  });
+}
+
+// Several sequences each get so many new tokens. Between them, the callers take every route of attention/plan.h.
+void share_attention(Format format, int sequences, int tokens, int earlier) {
+  const int heads = 2, size = 16, table_width = divide_up(earlier + tokens, kPage), pages = sequences * table_width;
+  const int words = format == Format::kInt8 ? size / 4 + 1 : size;
+  vector<int32_t> tables(pages);
+  std::iota(tables.begin(), tables.end(), 0);
+  vector<Place> places;
+  for (int table = 0; table < sequences; ++table)
+    for (int index = earlier; index < earlier + tokens; ++index) places.push_back({table, index, index + 1});
+  const auto qkv = uniforms(places.size() * 3 * heads * size, 2);
+  expect_same_on_any_team("attention on several threads", [&] {
+    vector<uint32_t> keys(heads * pages * kPage * words), values = keys;
+    vector<float> out(qkv.size() / 3);
+    attention({.qkv = qkv.data(), .places = places.data(), .tokens = int64_t(places.size()), .keys = keys.data(),
+               .values = values.data(), .tables = tables.data(), .format = format, .queries = heads, .kv_heads = heads,
+               .size = size, .pages = pages, .table_width = table_width, .scale = 0.25, .out = out.data()});
+    return std::tuple(out, keys, values);
+  });
+}
+
+// Each sequence goes on from a snapshot of its own, and overwrites it.
+void share_recurrences() {
+  const int sequences = 5, each = 4, tokens = sequences * each, channels = 300, taps = 3;
+  vector<Handover> handovers(tokens, {Handover::kNone, Handover::kNone});
+  for (int own = 0; own < sequences; ++own) handovers[own * each].read = handovers[own * each + each - 1].write = own;
+  DeltaRule op{.handovers = handovers.data(), .tokens = tokens, .key_heads = 2, .value_heads = 4, .key_size = 21,
+               .value_size = 40, .taps = taps};
+  const auto x = uniforms(tokens * 3 * channels, 2), weight = uniforms(channels * taps, 1);
+  const auto before = uniforms(sequences * op.snapshot_size(), 1);
+  expect_same_on_any_team("convolution on several threads", [&] {
+    vector<float> state = before, out(tokens * channels);
+    convolution({x.data(), handovers.data(), tokens, channels, taps, weight.data(), nullptr, state.data(), out.data()});
+    return std::pair(out, state);
+  });
+  op.x = x.data(), op.weight = op.log_rates = op.step_bias = weight.data(), op.norm = {weight.data(), nullptr, 0.01};
+  expect_same_on_any_team("delta_rule on several threads", [&] {
+    vector<float> state = before, out(tokens * op.value_heads * op.value_size);
+    op.state = state.data(), op.out = out.data();
+    delta_rule(op);
+    return std::pair(out, state);
+  });
+}
+
 }  // namespace
 
 int main() {
@@ -638,6 +788,18 @@ int main() {
     for (int rows : {1, 2, 3, 16, 19, 20, 23, 70})
       for (bool extreme : {false, true}) check_quantized_bits(format, rows, extreme);
     for (int round = 0; round < 20 && can_round_to(format); ++round) check_quantize(format);
+  }
+  for (int rows : {1, 6}) share_sampling(rows);
+  share_rows();
+  share_packing();
+  share_recurrences();
+  for (Format format = Format::kFloat; int(format) < kFormats; format = Format(int(format) + 1)) {
+    share_experts(format);
+    if (can_round_to(format)) share_quantize(format);
+    if (int(format) > int(Format::kInt8)) continue;  // No cache has a later format.
+    share_attention(format, 16, 1, 100);
+    share_attention(format, 3, 40, 5);
+    share_attention(format, 1, 1, 1100);
   }
   expect(outliers > 0, "some packed strip had outliers");
   std::printf("%d checks passed\n", checks);

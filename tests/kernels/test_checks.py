@@ -1,10 +1,12 @@
 """Every C++ op refuses what it could overrun or misread, before it touches memory."""
 
+import re
 from functools import partial
 
 import pytest
 import torch
 
+from lockstep.kernels.cpu.build import SOURCES
 from lockstep.kernels.formats.matrix import FORMATS
 from lockstep.kernels.formats.rounding import ROUNDED_FORMATS
 from lockstep.kernels.library import call
@@ -136,6 +138,12 @@ def assert_refused(op, arguments, change, error=ValueError):
         call(partial(op, **arguments | change))
         pytest.fail(f"accepted {change}")
     assert all(torch.equal(*pair) for pair in before)
+
+
+def test_every_op_has_a_case():
+    """`make sanitize` relies on this to reach them all."""
+    names = re.findall(r'make_op<.*>\("cpu_(\w+)"\)', (SOURCES / "ops.cpp").read_text())
+    assert set(names) == {case.split()[0] for case in CASES}
 
 
 @pytest.mark.parametrize("case", CASES)
