@@ -91,7 +91,7 @@ def test_an_invalid_grammar_is_refused_before_any_compute(engine, fields):
         ({"grammar": 'start: "a" ("b" | "c")'}, {"ab", "ac"}),
         ({"grammar": 'root ::= "a" [bc]'}, {"ab", "ac"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),  # A set's order differs by process.
 )
 def test_the_output_ends_with_its_grammar_whatever_else_is_asked(engine, fields, texts):
     outs = engine.generate_batch(["It is"], SamplingParams(seed=0, **fields), n=8)

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from lockstep import save_quantized, vocab_parallel_cross_entropy
+from lockstep.engine.parallel import joining
 from lockstep.models.checkpoint.folder import open_folder
 from lockstep.models.decoder import build_decoder
 from lockstep.models.inventory import architecture_of
@@ -224,6 +225,7 @@ def test_heads_that_do_not_divide_list_the_sizes_that_work(tiny, weights, size, 
 
 
 def test_without_torchrun_the_error_says_how_to_start(tiny, monkeypatch):
+    monkeypatch.setattr(joining, "_meet", joining._meet.__wrapped__)  # An earlier test may have made this one a rank.
     for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(ValueError, match="torchrun --nproc-per-node"):
