@@ -7,13 +7,23 @@ OLDEST := .venv-oldest
 DEMO := lockstep generate --model HuggingFaceTB/SmolLM2-135M-Instruct --compile aot --backend cpu \
 	--chat --temperature 0 --max-tokens 200 "Why is the sky blue?"
 
-.PHONY: demo test large lint wheel oldest gpu-check sanitize portable bench
+# Each worker takes whole files, whose tests share fixtures, in the order that tests/conftest.py gives them.
+WORKERS ?= 2
+BY_FILE := -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+# The tests start a hundred interpreters, which should not each compile the same modules.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test builds large lint wheel oldest gpu-check sanitize portable bench
 
 demo: $(VENV)/.core
 	$(BIN)/$(DEMO)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(BY_FILE) -m "not large and not builds"
+
+# These build the kernels for other processors, for GPUs, with another compiler and into a wheel.
+builds: $(VENV)/.dev
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadgroup -m "builds and not large"
 
 # These download 9 GB of weights, need 16 GB of memory, and compile a step for every recent family.
 large: $(VENV)/.dev
@@ -35,7 +45,7 @@ OLDEST_TESTS := tests/kernels tests/models tests/exactness tests/gpu_check $(wil
 oldest: $(OLDEST)/.floors
 	$(OLDEST)/bin/python tests/floors.py --check
 	$(OLDEST)/bin/$(DEMO)
-	$(OLDEST)/bin/python -m pytest $(OLDEST_TESTS)
+	$(OLDEST)/bin/python -m pytest $(BY_FILE) $(OLDEST_TESTS)
 
 # This runs from the checkout and installs nothing. Unless PYTHON is given, it prefers the Python of $(VENV).
 OUTPUT ?= build/gpu-check
@@ -53,13 +63,16 @@ bench: $(VENV)/.bench
 
 # Builds the kernels anew under AddressSanitizer and UBSan, whose runtimes Python has to load first.
 # ThreadSanitizer needs a program of its own, which is `portable-races`.
+# test_checks.py calls every op. The engine's tests add whole models, adapters, threads and a package's entry points.
 KERNEL_TESTS := $(patsubst %,tests/kernels/test_%.py,linear packing attention convolution experts delta_rule sample \
 	resample checks programs functions) \
-	tests/models/test_quantize.py
+	$(patsubst %,tests/engine/test_%.py,adapters dola int8_cache thread_counts) \
+	tests/models/test_quantize.py tests/exactness/test_golden.py::test_this_checkout
 sanitize: $(VENV)/.dev portable-races
 	CXX=g++ LOCKSTEP_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest --capture=sys $(KERNEL_TESTS)
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest --capture=sys -k "not triton" -m "not large and not hub" \
+		$(KERNEL_TESTS)
 
 # Checks the kernels for each instruction set against naive loops. It needs an x86-64 machine and Debian's
 # g++-aarch64-linux-gnu and qemu-user. QEMU has no AVX-512, so those targets run only on a CPU that has it.

@@ -1,3 +1,4 @@
+import gc
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,16 @@ from bench.gpu_check.drafts import drafting_freely
 from tests.adapters import write_adapter
 from tests.checkpoints import write_tiny
 from tests.interpreter import hasten
+
+# Workers start with these files, so that none is left with a long one while the others have nothing to do.
+LONGEST_FIRST = [
+    "tests/gpu_check/test_rehearsal.py",
+    "tests/engine/test_parallel.py",
+    "tests/engine/test_step_modes.py",
+    "tests/engine/test_laws.py",
+    "tests/engine/test_step_cuda.py",
+    "tests/test_docs.py",
+]
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,16 @@ def _a_quicker_interpreter():
         yield
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        places = {name: place for place, name in enumerate(LONGEST_FIRST)}
+        items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU, and this machine has none"))
+
+
+def pytest_collection_finish():
+    """The imports have made millions of objects that last, which Python would otherwise keep searching for cycles."""
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -40,11 +40,13 @@ def test_this_checkout(case, options):
     assert golden.compute(case, **options)[0] == json.loads(golden.GOLDEN.read_bytes())[case]
 
 
+@pytest.mark.builds
 def test_another_compiler():
     require("clang++")
     assert python(golden.__file__, CXX="clang++").stdout.split() == [runnable_isas()[0].name, "replay"]
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("isa", ARM, ids=lambda isa: isa.name)
 def test_arm_under_emulation(isa, tmp_path):
     require(CROSS_COMPILER, EMULATOR)
@@ -81,12 +83,19 @@ def installed(tmp_path_factory):
     return Installed(tmp_path_factory.mktemp("wheel"))
 
 
+def on_the_wheel(test):
+    """One worker runs all of these, so that the wheel is built once."""
+    return pytest.mark.builds(pytest.mark.xdist_group("wheel")(test))
+
+
+@on_the_wheel
 def test_a_wheel_has_every_instruction_set_and_suits_any_python(installed):
     assert installed.libraries() == {f"kernels-{isa.name}" for isa in isas_of_this_architecture()}
     *_, interpreter, abi, platform = installed.wheel.stem.split("-")
     assert (interpreter, abi) == ("py3", "none") and platform != "any"
 
 
+@on_the_wheel
 def test_a_wheel_has_the_sources_that_it_may_have_to_build(installed):
     sources = {
         path.relative_to(ROOT).as_posix() for kind in ("cpp", "h") for path in ROOT.glob(f"lockstep/**/*.{kind}")
@@ -94,6 +103,7 @@ def test_a_wheel_has_the_sources_that_it_may_have_to_build(installed):
     assert sources and sources <= set(zipfile.ZipFile(installed.wheel).namelist())
 
 
+@on_the_wheel
 @pytest.mark.parametrize("isa", isas_of_this_architecture(), ids=lambda isa: isa.name)
 @pytest.mark.parametrize(
     "flags", [pytest.param([], id="tiny"), pytest.param(["--real"], id="real", marks=pytest.mark.hub)]

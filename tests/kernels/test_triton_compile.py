@@ -77,6 +77,7 @@ def test_inductor_traces_through_the_kernels(run_module):
         assert re.sub(r"\(\w+!\)", "!", inferred) == re.sub(r"\(\w+!\)", "!", declared)
 
 
+@pytest.mark.builds
 def test_kernels_compile_for_every_gpu_without_spills(run_module):
     cases = ["sample 262", "decode Qwen3", "prefill Phi-3", "positions", "embedding int6"]
     cases += [
