@@ -2,7 +2,7 @@
 
 import os
 
-# Workers share the cores, so a thread that spins holds up the one that it waits for. The thread counts stay as they are.
+# Workers share the cores, so a thread that spins holds up the one that it waits for. Thread counts stay as they are.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # It serves only NumPy, and has no such policy.
