@@ -1,3 +1,4 @@
+import atexit
 import gc
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,3 +82,4 @@ def pytest_collection_finish():
     """The imports have made millions of objects that last, which Python would otherwise keep searching for cycles."""
     gc.freeze()
     gc.set_threshold(20_000)
+    atexit.register(gc.unfreeze)  # Otherwise Triton's bindings report them as leaks.
