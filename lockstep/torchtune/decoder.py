@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.kernels.backends import resolve_backend, resolve_device
+from lockstep.kernels.formats.matrix import DENSE_FORMATS, Matrix
 from lockstep.models.checkpoint.folder import ModelSource, open_checkpoint
 from lockstep.models.checkpoint.hub import Token
 from lockstep.models.decoder import Decoder
@@ -105,6 +106,27 @@ class TransformerDecoder(nn.Module):
     @property
     def max_seq_len(self) -> int:
         return self._decoder.config.max_positions
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Convert the model, as `to`, `half` and the like do. A new dtype reaches only the dense weight matrices.
+
+        The kernels need norms, biases and rotary frequencies in float32, and quantised weights and caches as they are.
+        """
+        target = fn(torch.empty(0, dtype=torch.float32, device=self._decoder.device))
+        formats = {dtype: name for name, dtype in DENSE_FORMATS.items()}
+        if target.dtype not in formats:
+            raise TypeError(f"a model's weights can be float32, bfloat16 or float16, not {target.dtype}")
+        if self._decoder.storage.backend == "cpu" and target.device.type not in ("cpu", "meta"):
+            raise ValueError(f'these weights are laid out for a CPU: call load_model(..., device="{target.device}")')
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            return fn(tensor) if fn(tensor.new_empty(0)).dtype == tensor.dtype else tensor.to(target.device)
+
+        super()._apply(keeping_dtype, recurse)
+        for matrix in self.modules():
+            if isinstance(matrix, Matrix) and matrix.format in DENSE_FORMATS:
+                matrix.format = formats[matrix._apply(fn).data.dtype]
+        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **keywords: Any) -> None:
         for key in [key for key in state_dict if key.startswith(prefix)]:

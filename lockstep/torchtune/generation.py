@@ -1,5 +1,6 @@
 """Generation at the tensor level, with the arguments, shapes and dtypes of `torchtune.generation`."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,6 +16,13 @@ from lockstep.torchtune.decoder import TransformerDecoder
 from lockstep.torchtune.masks import get_causal_mask_from_padding_mask, get_position_ids_from_padding_mask
 
 NextToken = Callable[..., tuple[Tensor, Tensor]]
+
+
+class _DefaultPadId(int):
+    """This is torchtune's default of 0, in a form that can be told from a 0 that the caller chose."""
+
+
+_DEFAULT_PAD_ID = _DefaultPadId(0)
 
 
 def multinomial_sample_one(probs: Tensor, q: Tensor) -> Tensor:
@@ -62,7 +70,7 @@ def generate(
     prompt: Tensor,
     *,
     max_generated_tokens: int,
-    pad_id: int = 0,
+    pad_id: int = _DEFAULT_PAD_ID,
     temperature: float = 1.0,
     top_k: int | None = None,
     stop_tokens: Sequence[int] | Tensor | None = None,
@@ -143,6 +151,12 @@ def _real_tokens(prompt: Tensor, pad_id: int, padding_mask: Tensor | None) -> Te
     if padding_mask is None:
         real = (prompt != integer("pad_id", pad_id, -(2**63))).cumsum(dim=1) > 0
         real[:, -1] = True
+        if pad_id is _DEFAULT_PAD_ID and not real.all():
+            warnings.warn(
+                "the prompt starts with token 0, which is taken for padding because pad_id defaults to 0: "
+                "pass pad_id=0 if that is meant, or else pad_id=-1 or a padding_mask",
+                stacklevel=4,  # `torch.no_grad` adds a frame.
+            )
         return real
     if torch.atleast_2d(padding_mask).shape != prompt.shape:
         raise ValueError(f"padding_mask {list(padding_mask.shape)} does not match prompt {list(prompt.shape)}")
@@ -158,7 +172,7 @@ def _cache_dtype(model: TransformerDecoder) -> torch.dtype | None:
 
 
 def _own(view: Tensor) -> Tensor:
-    """A copy with fresh strides, so that a compiled step sees the same layout every time."""
+    """Return a copy with fresh strides, so that a compiled step sees the same layout every time."""
     return view.clone(memory_format=torch.contiguous_format)
 
 
