@@ -1,12 +1,18 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import socket
+from functools import partial
 
 import uvicorn
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lockstep import Engine
 from lockstep.apps.server.app import create_app
+from lockstep.apps.server.errors import ApiError
 from lockstep.apps.server.service import Settings
+
+_FAREWELL_SECONDS = 2  # Requests that outlast the drain get this long to tell their clients.
 
 
 def bind(host: str = "127.0.0.1", port: int = 8000) -> socket.socket:
@@ -33,12 +39,40 @@ def url_of(listener: socket.socket) -> str:
 def create_server(engine: Engine, settings: Settings) -> uvicorn.Server:
     """Its `run([listener])` serves until a signal comes or `should_exit` is set, and then drains."""
     config = uvicorn.Config(
-        create_app(engine, settings),
+        partial(_answer_if_cancelled, create_app(engine, settings)),
+        interface="asgi3",
         ws="none",
         lifespan="off",
         log_config=None,  # uvicorn's own would change the logging of the whole process.
         access_log=False,
-        timeout_keep_alive=75,  # Longer than clients keep a connection, so that they never pick one as it closes.
+        timeout_keep_alive=75,  # Clients drop a connection sooner, so they never pick one as it closes.
         timeout_graceful_shutdown=settings.drain_seconds,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Wait for the requests that were cancelled. uvicorn would leave at once, and cut off their last words."""
+        await super().shutdown(sockets)
+        if tasks := set(self.server_state.tasks):
+            for task in tasks:
+                if not task.cancelling():  # A second Ctrl-C ends the drain without cancelling them.
+                    task.cancel()
+            await asyncio.wait(tasks, timeout=_FAREWELL_SECONDS)
+
+
+async def _answer_if_cancelled(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Give a 503 to a request that the drain's end finds unanswered, such as one whose body is still on its way."""
+    answered = False
+
+    async def send_noting(message: Message) -> None:
+        nonlocal answered
+        answered = True
+        await send(message)
+
+    try:
+        await app(scope, receive, send_noting)
+    except asyncio.CancelledError:
+        if not answered:
+            await ApiError(503, "the server is shutting down").response()(scope, receive, send)
