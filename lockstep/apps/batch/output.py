@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lockstep.apps.batch.records import is_record_of
 from lockstep.apps.batch.rows import Row
-from lockstep.apps.batch.text import STANDARD_INPUT
+from lockstep.apps.batch.streams import STANDARD_INPUT
 
 
 class OutputFile:
@@ -37,7 +37,7 @@ class OutputFile:
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if not line.endswith(b"\n") and line.rstrip(b"\0")[:2] in (b"", b"{", b'{"'):
-                    break  # Torn by a kill, or left as zeros by a power cut.
+                    break  # A kill tore this line, or a power cut left it as zeros.
                 try:
                     record = json.loads(line)
                 except (ValueError, RecursionError):
@@ -49,7 +49,7 @@ class OutputFile:
                 if not is_record_of(record, row, result_keys):
                     raise ValueError(
                         f"cannot resume: line {number} of {self.path} comes from a different input "
-                        f"than line {row.line} of this one"
+                        f"than {row.place} of this one"
                     )
                 self.rows += 1
                 self.failures += "error" in record
@@ -57,7 +57,7 @@ class OutputFile:
 
     @contextmanager
     def appending(self) -> Iterator[Callable[[str], None]]:
-        """Yields a function that writes a line through to the system."""
+        """Yield a function that writes a line through to the system."""
         with self.path.open("ab", buffering=0) as file:
             regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)  # It is false for a pipe or a device.
             if regular:

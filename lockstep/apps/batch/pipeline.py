@@ -12,8 +12,8 @@ from lockstep.apps.batch.tasks import Pending
 
 Results = Generator[tuple[Row, Fields], None, None]
 
-# Rows that are read ahead for each one that runs. The batch stays full unless a row takes this many times as long
-# as the others.
+# This many rows are read ahead for each one that runs. The batch stays full unless a row takes this many times as
+# long as the others.
 LOOKAHEAD = 64
 
 

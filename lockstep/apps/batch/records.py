@@ -19,7 +19,7 @@ _LINE_BREAKS = {ord(character): f"\\u{ord(character):04x}" for character in "\x8
 
 
 def generation_fields(completions: Sequence[Completion], parses: bool) -> Fields:
-    """The fields of the first completion and, if there are several, all of them under "completions"."""
+    """Return the fields of the first completion and, if there are several, all of them under "completions"."""
     each = [
         {name: getattr(completion, name) for name in _COMPLETION_FIELDS}
         | ({} if completion.score is None else {"score": completion.score})
@@ -35,7 +35,7 @@ def choice_fields(scores: Sequence[Score]) -> Fields:
 
 
 def echo(row: Row, result_keys: Collection[str]) -> Fields:
-    """The input's keys as the output repeats them. One that a result would hide gets "input_" before it."""
+    """Return the input's keys as the output repeats them. One that a result would hide gets "input_" before it."""
     kept = {}
     for key, value in row.fields.items():
         if key in result_keys and key != "seed":  # The result's seed is the row's own.
@@ -47,7 +47,7 @@ def echo(row: Row, result_keys: Collection[str]) -> Fields:
 
 def make_record(row: Row, result: Fields, result_keys: Collection[str]) -> Fields:
     if "error" in result:
-        result = {"error": f"line {row.line}: {result['error']}"}
+        result = {"error": f"{row.place}: {result['error']}"}
     return echo(row, result_keys) | result
 
 
@@ -59,7 +59,7 @@ def is_record_of(record: Fields, row: Row, result_keys: Collection[str]) -> bool
 
 
 def to_json(record: Fields) -> str:
-    """One line of strict JSON that can be written as UTF-8. A number that is not finite becomes null."""
+    """Return one line of strict JSON that can be written as UTF-8. A number that is not finite becomes null."""
     try:
         text = json.dumps(record, ensure_ascii=False, allow_nan=False)
     except ValueError:

@@ -1,21 +1,29 @@
 """What is done with each row. A task holds settings only, so that it can be sent to another process."""
 
 import hashlib
-import json
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from lockstep import BeamSearch, Chat, Completion, Engine, SamplingParams, Score, Stream
+from lockstep import BeamSearch, Chat, Completion, Engine, SamplingParams, Score
+from lockstep.apps.batch.columns import PROMPT_FLAG, Columns, missing
+from lockstep.apps.batch.json_rows import parse_json
 from lockstep.apps.batch.records import GENERATION_KEYS, SCORING_KEYS, choice_fields, generation_fields
 from lockstep.apps.batch.rows import Fields, Row
 
 _ROW_FAULTS = ValueError, TypeError, FloatingPointError
 # A row may bring these fields of `Chat`.
 _CHAT_KEYS = "tools", "tool_choice", "chat_template_kwargs", "continue_final_message", "restore_calls"
+# Other programs read these settings from a row's own keys. Each is mapped to what sets it here.
+_UNREAD_KEYS = {"system": 'put it in "messages", or pass --system'}
+_UNREAD_BY_GENERATE = {
+    **dict.fromkeys(SamplingParams.__dataclass_fields__, 'put it in the row\'s "sampling_params"'),
+    **dict.fromkeys(["max_new_tokens", "max_completion_tokens"], 'put "max_tokens" in the row\'s "sampling_params"'),
+    "n": "pass -n",
+}
+_UNREAD_BY_SCORE = {"temperature": "pass --temperature", "dola_layers": "pass --dola-layers"}
 
 
 class Pending(NamedTuple):
@@ -25,7 +33,7 @@ class Pending(NamedTuple):
     fields: Callable[[], Fields]  # It waits for the futures.
 
     def result(self) -> Fields:
-        """The result's fields, or "error" if the row is at fault."""
+        """Return the result's fields, or "error" if the row is at fault."""
         try:
             return self.fields()
         except _ROW_FAULTS as error:
@@ -33,7 +41,7 @@ class Pending(NamedTuple):
 
 
 def row_seed(seed: int, number: int) -> int:
-    """Hashed, so that no row of one seed repeats a row of another."""
+    """Hash the two, so that no row of one seed repeats a row of another."""
     digest = hashlib.sha256(f"row {number} of {seed}".encode()).digest()
     return int.from_bytes(digest[:8]) >> 11  # A JSON reader that uses doubles keeps 53 bits exactly.
 
@@ -47,6 +55,23 @@ class Task:
     parses: bool = False  # If this is set, results have a "message".
     task_mask: bool = False
     unidirectional: bool = False
+    prompt_column: str | None = None
+
+    @property
+    def columns(self) -> Columns:
+        raise NotImplementedError
+
+    @property
+    def _unread(self) -> Mapping[str, str]:
+        raise NotImplementedError
+
+    def ignored_settings(self, keys: Iterable[str]) -> list[str]:
+        """Return a warning for each of a row's keys that looks like a setting, but is only repeated."""
+        return [
+            f'"{key}" is only repeated in the result, and sets nothing: {self._unread[key.lower()]}'
+            for key in keys
+            if key.lower() in self._unread and key not in self.columns.names
+        ]
 
     @property
     def result_keys(self) -> frozenset[str]:
@@ -68,13 +93,17 @@ class Task:
     def _submit(self, engine: Engine, row: Row) -> Pending:
         raise NotImplementedError
 
-    def prompt(self, fields: Fields, names: Sequence[str] = ("prompt", "messages")) -> Any:
-        name, prompt = _one_of(fields, names)
+    def _row_prompt(self, fields: Fields) -> Any:
+        name, prompt = _one_of(fields, self.columns.prompts)
         if name == "messages" and not _is_list_of(prompt, Mapping):
             raise TypeError('"messages" must be a list of objects with a role and a content')
         if not isinstance(prompt, str | list):
             raise TypeError(f'"{name}" must be a string or a list of token ids, not {type(prompt).__name__}')
-        if isinstance(prompt, str) and self._chats:
+        return self.prompt(prompt, **{key: fields[key] for key in _CHAT_KEYS if fields.get(key) is not None})
+
+    def prompt(self, prompt: Any, **own_settings: Any) -> Any:
+        """Return what the engine is given for a text, token ids or messages. `own_settings` are fields of `Chat`."""
+        if isinstance(prompt, str) and self.chats:
             prompt = [{"role": "user", "content": prompt}]
         if self.system is not None and _is_list_of(prompt, Mapping) and prompt[0].get("role") != "system":
             prompt = [{"role": "system", "content": self.system}, *prompt]
@@ -82,18 +111,18 @@ class Task:
             return prompt
         if self.reply_start is not None:
             prompt = [*prompt, {"role": "assistant", "content": self.reply_start}]
-        settings = {**self.chat_settings, **{key: fields[key] for key in _CHAT_KEYS if fields.get(key) is not None}}
+        settings = {**self.chat_settings, **own_settings}
         if isinstance(settings.get("tools"), str):  # Data sets keep them so, since schemas differ in their keys.
             settings["tools"] = _read_tools(settings["tools"])
         return Chat(prompt, **settings, free_reasoning=self.parses)
 
     @property
-    def _chats(self) -> bool:
+    def chats(self) -> bool:
         return self.chat or self.system is not None or self.parses or bool(self.chat_settings)
 
     def check_chat(self, engine: Engine) -> None:
-        if self._chats:
-            engine.encode(self.prompt({"prompt": ".", "tool_choice": "auto"}))
+        if self.chats:
+            engine.encode(self.prompt(".", tool_choice="auto"))
         if self.parses and engine.tokenizer:
             engine.tokenizer.require_reply_parser()
 
@@ -115,8 +144,18 @@ class Generate(Task):
         return GENERATION_KEYS | {"message"} if self.parses else GENERATION_KEYS
 
     @property
+    def columns(self) -> Columns:
+        prompts = [self.prompt_column] if self.prompt_column else ["prompt", "messages"]
+        settings = ["seed", "sampling_params", *_CHAT_KEYS]
+        return Columns({PROMPT_FLAG: prompts}, settings, [*{"messages"}.intersection(prompts), *settings])
+
+    @property
+    def _unread(self) -> Mapping[str, str]:
+        return _UNREAD_KEYS | _UNREAD_BY_GENERATE
+
+    @property
     def streams(self) -> bool:
-        """Whether the one completion is known token by token."""
+        """True if there is one completion, which is known token by token."""
         return self.n == 1 and not (self.beams or self._fills)
 
     @property
@@ -137,7 +176,7 @@ class Generate(Task):
         return BeamSearch(self.beams, self.length_penalty) if self.beams else None
 
     def _submit(self, engine: Engine, row: Row) -> Pending:
-        futures = self._futures(engine, self.prompt(row.fields), self._params(row))
+        futures = self._futures(engine, self._row_prompt(row.fields), self._params(row))
         return Pending(futures, lambda: generation_fields(self._gather(futures), self.parses))
 
     def _futures(self, engine: Engine, prompt: Any, params: SamplingParams) -> list[Future[Any]]:
@@ -173,6 +212,30 @@ class Evaluate(Task):
     temperature: float = 1.0
     dola_layers: str | Sequence[int] | None = None
     top_logprobs: int = 0
+    continuation_column: str | None = None
+    choices_columns: Sequence[str] = ()  # A single column holds a list of choices, and several hold one choice each.
+
+    def __post_init__(self) -> None:
+        if self.continuation_column and self.choices_columns:
+            raise ValueError("give --continuation-column or --choices-column, not both")
+
+    @property
+    def columns(self) -> Columns:
+        prompts = [self.prompt_column] if self.prompt_column else ["prompt", "context", "messages"]
+        needed, lists = {PROMPT_FLAG: prompts}, [*{"messages"}.intersection(prompts)]
+        if self.continuation_column:
+            needed["--continuation-column"] = [self.continuation_column]
+        elif self.choices_columns:
+            needed |= {f"--choices-column, in place of {name}": [name] for name in self.choices_columns}
+            lists += self.choices_columns if len(self.choices_columns) == 1 else []
+        else:
+            needed["--continuation-column or --choices-column"] = ["continuation", "choices"]
+            lists.append("choices")
+        return Columns(needed, _CHAT_KEYS, [*lists, *_CHAT_KEYS])
+
+    @property
+    def _unread(self) -> Mapping[str, str]:
+        return _UNREAD_KEYS | _UNREAD_BY_SCORE
 
     @property
     def result_keys(self) -> frozenset[str]:
@@ -189,9 +252,8 @@ class Evaluate(Task):
         self.scores(engine, [0], [[0]]).result()
 
     def _submit(self, engine: Engine, row: Row) -> Pending:
-        context = self.prompt(row.fields, ("context", "prompt", "messages"))
-        name, value = _one_of(row.fields, ("continuation", "choices"))
-        if name == "continuation":
+        context, (is_single, value) = self._row_prompt(row.fields), self._answer(row.fields)
+        if is_single:
             future = self.scores(engine, context, [value])
             return Pending([future], lambda: asdict(future.result()[0]))
         if not _is_list_of(value, str | list):
@@ -199,32 +261,30 @@ class Evaluate(Task):
         future = self.scores(engine, context, value)
         return Pending([future], lambda: choice_fields(future.result()))
 
-
-def checked(completion: Completion) -> Completion:
-    if completion.error is not None:
-        raise completion.error
-    return completion
-
-
-def completion_of(stream: Stream) -> Completion:
-    """Wait for the stream's end."""
-    [last] = deque(stream, maxlen=1)
-    assert last.completion is not None
-    return checked(last.completion)
+    def _answer(self, fields: Fields) -> tuple[bool, Any]:
+        """Return True and the row's continuation, or False and its choices."""
+        if self.choices_columns:
+            cells = [_one_of(fields, [name])[1] for name in self.choices_columns]
+            return False, cells if len(cells) > 1 else cells[0]
+        names = [self.continuation_column] if self.continuation_column else ["continuation", "choices"]
+        name, value = _one_of(fields, names)
+        return name == names[0], value
 
 
 def _read_tools(text: str) -> Any:
     try:
-        return json.loads(text or "null")
-    except (ValueError, RecursionError) as error:
+        return parse_json(text or "null")
+    except ValueError as error:
         raise ValueError(f'"tools" must be a list of tools, or one as JSON: {error}') from None
 
 
 def _one_of(fields: Fields, names: Sequence[str]) -> tuple[str, Any]:
     given = [name for name in names if fields.get(name) is not None]
-    if len(given) != 1:
-        wanted = " or ".join(f'"{name}"' for name in given or names)
-        raise ValueError(f"give {wanted}, not both" if given else f"there is no {wanted}")
+    if not given:
+        empty = [name for name in names if name in fields]
+        raise ValueError(f'"{empty[0]}" is empty' if empty else missing(names, fields))
+    if len(given) > 1:
+        raise ValueError(f'give "{given[0]}" or "{given[1]}", not both')
     return given[0], fields[given[0]]
 
 

@@ -18,7 +18,12 @@ from lockstep.apps.cli.quantize import quantize
 from lockstep.apps.cli.score import score
 from lockstep.apps.cli.serve import serve
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 
 
 def register(command: Callable[..., None]) -> None:

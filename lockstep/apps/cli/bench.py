@@ -9,13 +9,15 @@ import typer
 
 from lockstep.apps.cli.console import note, show
 from lockstep.apps.cli.groups import Without
-from lockstep.apps.cli.options import LoadFlags
+from lockstep.apps.cli.options import LoadFlags, ModelArgument
 
 _SET_HERE = ("weights", "compile", "max_batch", "enable_prefix_caching", "draft", "draft_weights", "tensor_parallel")
 _DEFAULT_MODES = {"cpu": "eager,replay,aot", "cuda": "eager,replay,default,reduce-overhead,max-autotune"}
 
 
 def bench(
+    source: ModelArgument = None,
+    *,
     load: Annotated[LoadFlags, Without(*_SET_HERE)],
     weights: Annotated[str, typer.Option(help="Weight formats, with commas between.")] = "exact,int8",
     compile: Annotated[
@@ -42,6 +44,7 @@ def bench(
     from lockstep.apps.bench.report import as_text, check_plot, save_plot
     from lockstep.apps.bench.run import run
 
+    load = load.with_model(source)
     device, model = resolve_device(load.device, load.backend), os.path.expanduser(load.model)
     plan = Plan(
         weights=_listed(weights),
@@ -80,7 +83,7 @@ def _numbers(flag: str, text: str) -> tuple[int, ...]:
 
 
 def _writable(path: Path | None, model: Path, force: bool) -> Path | None:
-    """Checked first, so that minutes of measuring are not lost to a bad name."""
+    """Check a path before the run, so that minutes of measuring are not lost to a bad name."""
     if path is None:
         return None
     path = path.expanduser()

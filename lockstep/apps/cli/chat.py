@@ -1,26 +1,34 @@
 """`lockstep chat`."""
 
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Annotated, Any
 
 from lockstep import Chat, Engine, SamplingParams
-from lockstep.apps.batch.tasks import completion_of
-from lockstep.apps.batch.text import STANDARD_INPUT, sound_lines
+from lockstep.apps.batch.streams import STANDARD_INPUT
+from lockstep.apps.batch.text import sound_lines
 from lockstep.apps.cli.console import describe, note
 from lockstep.apps.cli.groups import Without
-from lockstep.apps.cli.options import LoadFlags
-from lockstep.apps.cli.replies import show_json, show_stream, summarise
+from lockstep.apps.cli.options import LoadFlags, ModelArgument
+from lockstep.apps.cli.replies import completion_of, show_record, show_stream, summarise
 from lockstep.apps.cli.sampling import Json, SamplingFlags, System
 from lockstep.apps.cli.templates import ChatFlags
 
 _Message = dict[str, Any]
 
+_COMMAND = re.compile(r"/[a-z]+")
+_HELP = (
+    "Enter sends a message, and Alt-Enter starts a new line in it. Pasted lines stay one message.",
+    "Ctrl-C cancels a reply and forgets that turn.",
+    "/clear forgets the conversation.",
+    "/exit or Ctrl-D ends it.",
+)
+
 
 def chat(
+    source: ModelArgument = None,
     *,
     system: System = None,
     json: Json = False,
@@ -28,7 +36,8 @@ def chat(
     sampling: Annotated[SamplingFlags, Without("top_logprobs", "logprobs_mode", "truncate_prompt_tokens")],
     load: LoadFlags,
 ) -> None:
-    """Talk with a model. Ctrl-C cancels a reply, /clear forgets the conversation and Ctrl-D ends it."""
+    """Talk with a model. /help lists the keys and commands, and Ctrl-D ends the conversation."""
+    load = load.with_model(source)
     load.check_readable_by_all(STANDARD_INPUT)
     params, interactive = sampling.params(default_max_tokens=None), sys.stdin.isatty()
     opening, settings = [] if system is None else [_message("system", system)], template.settings()
@@ -37,20 +46,30 @@ def chat(
         conversation.check()
         note(describe(engine.stats()))
         if interactive:
-            note("Ctrl-C cancels a reply, /clear forgets the conversation and Ctrl-D ends it")
-        for line in _typed_lines() if interactive else sound_lines(STANDARD_INPUT):
-            if line.strip() in ("/exit", "/quit"):
-                break
-            if line.strip() == "/clear":
-                conversation.turns.clear()
-                note("the conversation is forgotten")
-            elif line.strip():
-                try:
-                    conversation.reply(line.removesuffix("\n"))
-                except (KeyboardInterrupt, ValueError) as error:
-                    if not interactive:
-                        raise
-                    note(f"error: {error}" if isinstance(error, ValueError) else "cancelled; that turn is forgotten")
+            from lockstep.apps.cli.keyboard import typed_messages  # Only a terminal needs prompt_toolkit.
+
+            note("/help lists the keys and commands, and Ctrl-D ends the conversation")
+        for message in typed_messages() if interactive else sound_lines(STANDARD_INPUT):
+            match message.strip():
+                case "":
+                    pass
+                case "/exit" | "/quit":
+                    break
+                case "/clear":
+                    conversation.turns.clear()
+                    note("the conversation is forgotten")
+                case "/help" | "/?":
+                    for line in _HELP:
+                        note(line)
+                case word if interactive and _COMMAND.fullmatch(word):
+                    note(f"there is no command {word}: /help lists them")
+                case _:
+                    try:
+                        conversation.reply(message.rstrip("\n"))
+                    except (KeyboardInterrupt, ValueError) as error:
+                        if not interactive:
+                            raise
+                        note(f"error: {error}" if isinstance(error, ValueError) else "cancelled; the turn is forgotten")
 
 
 @dataclass
@@ -87,7 +106,7 @@ class _Conversation:
         if dropped := len(turns) - len(kept):
             note(f"the context is full: dropped the oldest {'turn' if dropped == 1 else f'{dropped} turns'}")
         if self.json:
-            show_json([completion := completion_of(stream)], self.parses)
+            show_record([completion := completion_of(stream)], self.parses)
         else:
             completion = show_stream(stream, self.parses)
         note(summarise(completion))
@@ -106,7 +125,7 @@ class _Conversation:
         return Chat(messages, **settings, free_reasoning=self.parses, restore_calls=True)
 
     def _fitting(self, turns: list[list[_Message]]) -> list[list[_Message]]:
-        """The latest turns that leave room for a reply."""
+        """Return the latest turns that leave room for a reply."""
         capacity, most = self.engine.stats()["default_seq_len"], self.params.max_tokens
         room = capacity - max(1, capacity // 4 if most is None else min(most, capacity // 4))
         if not self._fits(turns, room):
@@ -124,21 +143,3 @@ class _Conversation:
 
 def _message(role: str, content: str) -> _Message:
     return {"role": role, "content": content}
-
-
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401 - Importing it gives `input` line editing and history.
-    while True:
-        try:
-            # `input` writes its prompt to standard output, which may be a file that should hold only replies.
-            if not sys.stdout.isatty():
-                print("> ", end="", file=sys.stderr, flush=True)
-            line = input("> " if sys.stdout.isatty() else "")
-        except KeyboardInterrupt:
-            print(file=sys.stderr)
-        except EOFError:
-            print(file=sys.stderr)
-            return
-        else:
-            yield line

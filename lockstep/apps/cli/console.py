@@ -1,5 +1,7 @@
 """Results go to standard output and all else to standard error, as plain text. Under torchrun, rank 0 alone prints."""
 
+import codecs
+import json
 import os
 import re
 import sys
@@ -7,7 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+from lockstep.apps.batch.records import to_json
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NOT_ASCII = re.compile(r"[^ -~]")
 
 
 def is_first_rank() -> bool:
@@ -25,6 +30,13 @@ def show(text: str, end: str = "\n", file: TextIO | None = None) -> None:
         print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, file=file, flush=True)
 
 
+def show_json(record: dict[str, Any], file: TextIO | None = None) -> None:
+    """Print one line of JSON. JSON is UTF-8, so a stream with another encoding gets escapes for all but ASCII."""
+    file = file or sys.stdout
+    escaped = _CONTROL if codecs.lookup(file.encoding or "utf-8").name == "utf-8" else _NOT_ASCII
+    show(escaped.sub(lambda match: json.dumps(match[0])[1:-1], to_json(record)), file=file)
+
+
 def note(message: str, any_rank: bool = False) -> None:
     """Print one line that is not a result."""
     if any_rank or is_first_rank():
@@ -32,7 +44,7 @@ def note(message: str, any_rank: bool = False) -> None:
 
 
 def describe(stats: Mapping[str, Any]) -> str:
-    """What "auto" came to, from `Engine.stats`."""
+    """Say what "auto" came to, from `Engine.stats`."""
     return "compile {compile}, backend {backend}, weights {weights}, threads {threads}".format_map(stats)
 
 
@@ -40,7 +52,7 @@ def describe(stats: Mapping[str, Any]) -> str:
 def progress_bar(
     description: str, count: Callable[[], int | None] = lambda: None, beside_results: bool = False
 ) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields `update(done, total)`. The bar needs a terminal where no results scroll. Only then is `count` called."""
+    """Yield `update(done, total)`. The bar needs a terminal where no results scroll. Only then is `count` called."""
     if not (is_first_rank() and sys.stderr.isatty()) or beside_results:
         yield lambda done, total: None
         return

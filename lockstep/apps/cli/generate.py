@@ -1,16 +1,18 @@
 """`lockstep generate`."""
 
+import os
 import sys
 from typing import Annotated
 
 import typer
 
+from lockstep.apps.batch.streams import STANDARD_INPUT
 from lockstep.apps.batch.tasks import Generate
-from lockstep.apps.batch.text import STANDARD_INPUT, read_text
+from lockstep.apps.batch.text import read_text
 from lockstep.apps.cli.console import describe, note
 from lockstep.apps.cli.jobs import JobFlags, run_job
 from lockstep.apps.cli.options import LoadFlags
-from lockstep.apps.cli.replies import show_json, show_stream, show_whole, summarise
+from lockstep.apps.cli.replies import is_silent, show_record, show_stream, show_whole, suggest_chat, summarise
 from lockstep.apps.cli.sampling import Chat, Json, SamplingFlags, System, TaskMask, Unidirectional, method_flag
 from lockstep.apps.cli.templates import ChatFlags
 
@@ -37,6 +39,7 @@ def generate(
         params=sampling.params(), chat=chat, system=system, n=n, beams=beams, length_penalty=length_penalty,
         fill=fill, task_mask=task_mask, unidirectional=unidirectional,
         chat_settings=template.settings(), reply_start=template.reply_start, parses=template.parses,
+        prompt_column=job.prompt_column,
     )  # fmt: skip
     if job.input:
         if prompt is not None:
@@ -44,7 +47,7 @@ def generate(
         run_job(task, job, load, also_read=[sampling.schema_file, *template.files])
         return
 
-    request = task.prompt({"prompt": _read_prompt(prompt, load)})
+    request = task.prompt(_read_prompt(prompt, load))
     with load.engine() as engine:
         task.check_chat(engine)
         if task.streams and not json:
@@ -52,15 +55,19 @@ def generate(
         else:
             completions = task.complete(engine, request, task.params)
             if json:
-                show_json(completions, task.parses)
+                show_record(completions, task.parses)
             else:
                 for completion in completions if n > 1 else completions[:1]:
                     show_whole(completion, task.parses)
         note(f"{summarise(completions[0])}; {describe(engine.stats())}")
+        if not task.chats and is_silent(completions[0].text, completions[0].finish_reason):
+            suggest_chat(engine)
 
 
 def _read_prompt(prompt: str | None, load: LoadFlags) -> str:
     if prompt is not None and prompt != "-":
+        if os.path.splitext(prompt)[1] and os.path.isfile(prompt):
+            note(f"warning: the prompt is the text {prompt!r}: to run the rows of that file, pass --input")
         return prompt
     if prompt is None and sys.stdin.isatty():
         raise ValueError("give a prompt, or a file of them with --input")

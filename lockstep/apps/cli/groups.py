@@ -10,7 +10,7 @@ import typer
 
 
 def panel(title: str) -> Callable[..., Any]:
-    """A function `(help, *names, **limits)` that makes the flags which `--help` lists under `title`."""
+    """Return a function `(help, *names, **limits)` that makes the flags which `--help` lists under `title`."""
     return lambda help, *names, **limits: typer.Option(*names, help=help, rich_help_panel=title, **limits)
 
 
@@ -29,7 +29,7 @@ class FieldsOf:
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` with the flat signature that Typer reads. It is still called with whole dataclasses."""
+    """Return `command` with the flat signature that Typer reads. It is still called with whole dataclasses."""
     flat: list[inspect.Parameter] = []
     groups: dict[str, type] = {}
     for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
@@ -54,7 +54,7 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def flags_of(kind: Any) -> Iterator[inspect.Parameter]:
-    """The flags of a dataclass: its fields that are annotated for Typer, and the library's settings that have help."""
+    """Yield a flag for each field that is annotated for Typer, and for each setting of the library that has help."""
     for field in dataclasses.fields(kind):
         annotation, marks = field.type, _split(field.type)[1:]
         if nested := _nested(field):
@@ -75,7 +75,7 @@ def _flag_for(setting: dataclasses.Field[Any]) -> Any:
 
 
 def _take(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of the group `kind`, which are removed from `values`."""
+    """Remove the arguments of the group `kind` from `values`, and return them."""
     taken = {field.name: values.pop(field.name) for field in dataclasses.fields(kind) if field.name in values}
     return taken | {
         field.name: _take(nested, values) for field in dataclasses.fields(kind) if (nested := _nested(field))

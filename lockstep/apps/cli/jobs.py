@@ -9,27 +9,47 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from lockstep.apps.batch.formats import InputFormat
+from lockstep.apps.batch.input import InputFile
 from lockstep.apps.batch.output import OutputFile
 from lockstep.apps.batch.pipeline import Results, run_concurrently, run_in_step
 from lockstep.apps.batch.records import make_record, to_json
-from lockstep.apps.batch.rows import InputFormat, Row, read_rows
+from lockstep.apps.batch.rows import Row
+from lockstep.apps.batch.streams import STANDARD_INPUT
 from lockstep.apps.batch.tasks import Task
-from lockstep.apps.batch.text import STANDARD_INPUT, name_of, read_lines
-from lockstep.apps.cli.console import describe, is_first_rank, note, progress_bar, show
+from lockstep.apps.cli.console import describe, is_first_rank, note, progress_bar, show_json
 from lockstep.apps.cli.groups import panel
 from lockstep.apps.cli.options import LoadFlags
+from lockstep.apps.cli.tally import Tally
 
-_flag = panel("Files")
+file_flag = _flag = panel("Files")
+
+_OTHER_FORMATS = ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx", ".gz", ".bz2", ".zst"
+# Each of these flags means nothing without the other.
+_NEEDS = {
+    "prompt_column": "input",
+    "output": "input",
+    "ray": "input",
+    "resume": "output",
+    "force": "output",
+    "ray_address": "ray",
+    "ray_workers": "ray",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobFlags:
-    input: Annotated[Path | None, _flag("A file with a row on each line, or - for a pipe.", "--input", "-i")] = None
-    input_format: Annotated[InputFormat, _flag("auto goes by the file's name and first line.")] = "auto"
+    input: Annotated[
+        Path | None, _flag("A table, JSON or a prompt on each line: a file, or - for a pipe.", "--input", "-i")
+    ] = None
+    input_format: Annotated[
+        InputFormat, _flag("auto goes by the file's name and start. text makes every line a prompt.")
+    ] = "auto"
+    prompt_column: Annotated[str | None, _flag("The column or key that holds the prompt: prompt, if unset.")] = None
     output: Annotated[Path | None, _flag("JSON Lines to write: standard output, if unset.", "--output", "-o")] = None
     resume: Annotated[bool, _flag("Keep the rows that --output has, and do the rest.", "--resume")] = False
     force: Annotated[bool, _flag("Replace --output if it exists.", "--force")] = False
@@ -38,8 +58,7 @@ class JobFlags:
     ray_workers: Annotated[int | None, _flag("How many: one for each GPU, or else two, if unset.", min=1)] = None
 
     def __post_init__(self) -> None:
-        needs = {"output": "input", "ray": "input", "resume": "output", "force": "output"}
-        for flag, needed in (needs | {"ray_address": "ray", "ray_workers": "ray"}).items():
+        for flag, needed in _NEEDS.items():
             if getattr(self, flag) and not getattr(self, needed):
                 raise ValueError(f"--{flag.replace('_', '-')} needs --{needed}")
         if self.resume and self.force:
@@ -47,39 +66,51 @@ class JobFlags:
 
 
 def run_job(task: Task, job: JobFlags, load: LoadFlags, also_read: Sequence[Path | None] = ()) -> None:
+    """Write a result for each row. The output may be neither the input nor one of the files in `also_read`."""
     assert job.input is not None
     _check_ranks(job, load)
-    with ExitStack() as stack:
-        rows: Iterator[Row] = read_rows(job.input, job.input_format)
-        output, kept, failures = None, 0, 0
-        if job.output and job.output != STANDARD_INPUT:
-            inputs = [job.input, *filter(None, also_read)]
-            output = OutputFile(job.output, inputs, may_exist=job.resume or job.force)
-            if job.resume:
-                output.resume(rows, task.result_keys)
-                kept, failures = output.rows, output.failures
-        first = next(rows, None)  # Reading it finds a missing file before the model loads.
-        if first is None and not kept:
-            raise ValueError(f"{name_of(job.input)} has no rows")
+    source, output = InputFile(job.input, task.columns, job.input_format), None
+    rows, tally = source.rows(), Tally(task, source.name)
+    if job.output and job.output != STANDARD_INPUT:
+        output = OutputFile(job.output, [job.input, *filter(None, also_read)], may_exist=job.resume or job.force)
+        if job.output.suffix.lower() in _OTHER_FORMATS:
+            note(f"warning: {job.output} gets plain JSON Lines, whatever its name says")
+        if job.resume:
+            _resume(output, source, rows, task)
+            tally.kept, tally.failures = output.rows, output.failures
+    first = next(rows, None)  # Reading it finds a missing or unreadable file before the model loads.
+    if first is None and not tally.kept:
+        raise ValueError(f"{source.name} has no rows")
 
-        print_line, scrolls = partial(show, file=sys.stdout), output is None and sys.stdout.isatty()
+    stdout = sys.stdout  # It is redirected while Ray runs.
+    with ExitStack() as stack:
         results = stack.enter_context(_running(task, chain([first], rows), job, load)) if first else ()
-        write = stack.enter_context(output.appending()) if output and is_first_rank() else print_line
-        update = stack.enter_context(progress_bar("Rows", partial(_count_rows, job.input), beside_results=scrolls))
-        done, tokens, started = kept, 0, time.perf_counter()
+        write = stack.enter_context(output.appending()) if output and is_first_rank() else None
+        update = stack.enter_context(progress_bar("Rows", source.count, beside_results=not output and stdout.isatty()))
+        started = time.perf_counter()
         for row, result in results:
             record = make_record(row, result, task.result_keys)
-            write(to_json(record))
-            if "error" in result and not failures:
-                note(f"warning: {name_of(job.input)}, {record['error']}")
-            done, failures, tokens = done + 1, failures + ("error" in result), tokens + _count_tokens(result)
-            update(done, None)
+            if write:
+                write(to_json(record))
+            else:
+                show_json(record, stdout)
+            tally.add(row, result)
+            update(tally.rows, None)
         seconds = time.perf_counter() - started
-
-    counts = f"{done} rows" + f", {kept} of them from before" * bool(kept) + f", {failures} failed" * bool(failures)
-    note(f"{counts}; {tokens} tokens in {seconds:.1f} s, {tokens / max(seconds, 1e-9):.1f} tokens/s")
-    if failures == done:
+    tally.report(seconds)
+    if tally.failures == tally.rows:
         raise typer.Exit(1)
+
+
+def _resume(output: OutputFile, source: InputFile, rows: Iterator[Row], task: Task) -> None:
+    try:
+        output.resume(rows, task.result_keys)
+    except ValueError as error:
+        if output.rows or source.format in ("text", "jsonl", "parquet", "arrow"):
+            raise
+        # Version 0.1.0 read every file but JSON Lines in that way.
+        advice = "An output that was begun with each line as a prompt resumes with --input-format text"
+        raise ValueError(f"{error}. {advice}") from None
 
 
 @contextmanager
@@ -111,14 +142,3 @@ def _check_ranks(job: JobFlags, load: LoadFlags) -> None:
         raise ValueError("give --ray or --tensor-parallel, not both")
     if load.tensor_parallel and job.resume and os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE"):
         raise ValueError("--resume with --tensor-parallel needs all ranks on one machine, to read the same --output")
-
-
-def _count_rows(path: Path) -> int | None:
-    """None for a pipe, which can be read only once."""
-    if path == STANDARD_INPUT or not path.is_file():
-        return None
-    return sum(bool(line.text.strip()) for line in read_lines(path))
-
-
-def _count_tokens(result: dict[str, Any]) -> int:
-    return sum(len(part.get("token_ids", ())) for part in result.get("completions") or result.get("scores") or [result])

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from lockstep.apps.batch.records import to_json
 from lockstep.apps.batch.text import read_text
-from lockstep.apps.cli.console import progress_bar, show
+from lockstep.apps.cli.console import progress_bar, show, show_json
 from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.sampling import Json, TaskMask, Unidirectional
 
@@ -32,5 +31,7 @@ def perplexity(
     text = read_text(path)
     with load.engine() as engine, progress_bar("Tokens") as update:
         result = engine.perplexity(text, window, stride, None, task_mask, unidirectional, progress=update)
-    summary = f"perplexity {result.perplexity:.4f}, nll {result.nll:.4f}, {result.tokens} tokens"
-    show(to_json(asdict(result)) if json else summary)
+    if json:
+        show_json(asdict(result))
+    else:
+        show(f"perplexity {result.perplexity:.4f}, nll {result.nll:.4f}, {result.tokens} tokens")

@@ -7,17 +7,18 @@ from typing import Annotated
 import typer
 
 from lockstep import save_quantized
-from lockstep.apps.batch.records import to_json
 from lockstep.apps.batch.text import sound_lines
-from lockstep.apps.cli.console import note, show
+from lockstep.apps.cli.console import note, show_json
 from lockstep.apps.cli.groups import Without
-from lockstep.apps.cli.options import LoadFlags
+from lockstep.apps.cli.options import LoadFlags, ModelArgument
 from lockstep.apps.cli.sampling import Json
 
 _CHARACTERS_READ = 1 << 22
 
 
 def quantize(
+    source: ModelArgument = None,
+    *,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write. It appears only when whole.")],
     load: Annotated[LoadFlags, Without("weights", "gguf_file", "tensor_parallel")],
     weights: Annotated[str, typer.Option(help="int8, int6 or int4.")] = "int8",
@@ -36,6 +37,7 @@ def quantize(
     It takes the model flags of the other commands, but the folder depends only on --model, --revision, --tokenizer,
     --weights and the calibration.
     """
+    load = load.with_model(source)
     try:
         divergence = save_quantized(
             load.model, output, weights=weights, overwrite=force,
@@ -50,7 +52,7 @@ def quantize(
     size = sum(file.stat().st_size for file in output.expanduser().iterdir())
     measured = {} if divergence is None else {"kl": divergence}
     if json:
-        show(to_json({"output": str(output), "weights": weights, "bytes": size} | measured))
+        show_json({"output": str(output), "weights": weights, "bytes": size} | measured)
     note(f"wrote {output} ({weights}, {size / 1e6:.1f} MB)")
     if measured:
         note(f"its KL divergence from the exact model is {divergence:.2g} nats, on text that calibration did not see")

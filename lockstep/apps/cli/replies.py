@@ -1,19 +1,19 @@
 """How `generate` and `chat` show a completion."""
 
 import sys
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-from lockstep import Completion, Stream
-from lockstep.apps.batch.records import generation_fields, to_json
-from lockstep.apps.batch.tasks import checked
-from lockstep.apps.cli.console import show
+from lockstep import Chunk, Completion, Engine, Stream
+from lockstep.apps.batch.records import generation_fields
+from lockstep.apps.cli.console import note, show, show_json
 
 
-def show_json(completions: Sequence[Completion], parses: bool) -> None:
-    show(to_json(generation_fields(completions, parses) | {"timings": asdict(completions[0].timings)}))
+def show_record(completions: Sequence[Completion], parses: bool) -> None:
+    show_json(generation_fields(completions, parses) | {"timings": asdict(completions[0].timings)})
 
 
 def show_whole(completion: Completion, parses: bool) -> None:
@@ -26,8 +26,33 @@ def show_stream(stream: Stream, parses: bool) -> Completion:
     with stream, closing(_Printer()) as printer:
         for chunk in stream:
             printer.add(chunk.delta or {} if parses else {"content": chunk.text})
-    assert chunk.completion is not None
-    return checked(chunk.completion)
+    return _completion_in(chunk)
+
+
+def completion_of(stream: Stream) -> Completion:
+    """Wait for the stream's end, and print nothing."""
+    with stream:
+        return _completion_in(deque(stream, maxlen=1)[0])
+
+
+def _completion_in(last: Chunk) -> Completion:
+    assert last.completion is not None
+    if last.completion.error is not None:
+        raise last.completion.error
+    return last.completion
+
+
+def is_silent(text: str, finish_reason: str) -> bool:
+    """Return True if the model ended without a word, as a chat model does after a question outside its template."""
+    return finish_reason == "stop" and not text.strip()
+
+
+def suggest_chat(engine: Engine) -> None:
+    try:
+        engine.encode([{"role": "user", "content": "."}])
+    except ValueError:
+        return  # The model has no chat template.
+    note("the model ended at once, with no text: if the prompt is a question or an instruction, pass --chat")
 
 
 class _Printer:
@@ -52,7 +77,7 @@ class _Printer:
         if self._answered or not self._calls:
             show("")
         for call in self._calls:
-            show(to_json(call["function"]))
+            show_json(call["function"])
 
     def _end_reasoning(self) -> None:
         if self._reasoning:

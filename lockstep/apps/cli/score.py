@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from lockstep import Engine, Score
-from lockstep.apps.batch.records import choice_fields, to_json
+from lockstep.apps.batch.records import choice_fields
 from lockstep.apps.batch.tasks import Evaluate
-from lockstep.apps.cli.console import show
+from lockstep.apps.cli.console import show, show_json
 from lockstep.apps.cli.groups import Without
-from lockstep.apps.cli.jobs import JobFlags, run_job
+from lockstep.apps.cli.jobs import JobFlags, file_flag, run_job
 from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.sampling import (
     Chat,
@@ -39,24 +39,31 @@ def score(
     task_mask: TaskMask = False,
     unidirectional: Unidirectional = False,
     job: JobFlags,
+    continuation_column: Annotated[str | None, file_flag("The column or key that holds the text to score.")] = None,
+    choices_column: Annotated[
+        list[str] | None, file_flag("The column or key with a list of choices. Repeat it if each has its own column.")
+    ] = None,
     load: LoadFlags,
 ) -> None:
     """Give the log-probability of a continuation, of each of several choices, or of every row of a file."""
     task = Evaluate(
         chat=chat, system=system, temperature=temperature, dola_layers=parse_dola_layers(dola_layers),
         top_logprobs=top_logprobs, task_mask=task_mask, unidirectional=unidirectional,
-        chat_settings=template.settings(), reply_start=template.reply_start,
+        chat_settings=template.settings(), reply_start=template.reply_start, prompt_column=job.prompt_column,
+        continuation_column=continuation_column, choices_columns=choices_column or (),
     )  # fmt: skip
     if job.input and context is None:
         run_job(task, job, load, also_read=template.files)
         return
     if job.input or not continuations:
         raise ValueError("give either a context and a continuation, or --input")
+    if continuation_column or choices_column:
+        raise ValueError("--continuation-column and --choices-column need --input")
 
     with load.engine() as engine:
-        scores = task.scores(engine, task.prompt({"prompt": context}), continuations).result()
+        scores = task.scores(engine, task.prompt(context), continuations).result()
         if json:
-            show(to_json(choice_fields(scores) if len(scores) > 1 else asdict(scores[0])))
+            show_json(choice_fields(scores) if len(scores) > 1 else asdict(scores[0]))
         elif len(scores) == 1:
             _show_tokens(engine, scores[0])
         else:

@@ -9,12 +9,14 @@ from typing import Annotated
 import typer
 
 from lockstep.apps.cli.console import describe, note
-from lockstep.apps.cli.options import LoadFlags
+from lockstep.apps.cli.options import LoadFlags, ModelArgument
 
 _EXTRA = {"anyio", "fastapi", "prometheus_client", "pydantic", "pydantic_core", "starlette", "uvicorn"}
 
 
 def serve(
+    source: ModelArgument = None,
+    *,
     load: LoadFlags,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all of them.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -31,6 +33,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve the OpenAI protocol under /v1."""
+    load = load.with_model(source)
     if load.tensor_parallel:
         raise ValueError("serve does not support --tensor-parallel: requests would reach only one of the ranks")
     try:
@@ -64,7 +67,7 @@ def serve(
 
 
 def _read_adapters(modules: list[str], model_name: str) -> dict[str, str]:
-    """The source of each adapter, by its name."""
+    """Return the source of each adapter, by its name."""
     adapters: dict[str, str] = {}
     for module in modules:
         name, _, source = module.partition("=")

@@ -36,7 +36,7 @@ class ChatFlags:
         return [file for text in (self.tools, self.chat_template_kwargs) if (file := json_file(text))]
 
     def settings(self) -> dict[str, Any]:
-        """The fields of `Chat` that were given."""
+        """Return the fields of `Chat` that were given."""
         choice: Any = self.tool_choice
         if choice not in (None, "auto", "none", "required"):
             choice = {"type": "function", "function": {"name": choice}}
@@ -54,7 +54,7 @@ class ChatFlags:
 
 
 def json_file(text: str | None) -> Path | None:
-    """The file that a flag names, unless the flag holds its JSON itself."""
+    """Return the file that a flag names, unless the flag holds its JSON itself."""
     return None if text is None or text.lstrip().startswith(("{", "[")) else Path(text)
 
 

@@ -18,7 +18,7 @@ from lockstep.apps.ray.cluster import connect
 from lockstep.apps.ray.placement import place
 from lockstep.apps.ray.worker import EngineWorker, worker_options
 
-# How often a row is sent again after its worker died. The limit keeps a row that kills workers from doing so for ever.
+# A row is sent again this many times after its worker died, so that one which kills workers cannot do so for ever.
 RETRIES = 5
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +71,8 @@ def _apply(
     from lockstep.apps.ray.tables import TableWorker
 
     inspect.signature(Engine.load).bind(**options)  # An unknown option is an error now, not in a worker.
+    for message in task.ignored_settings(set(dataset.columns(fetch_if_missing=False) or ()) - {row_number}):
+        warnings.warn(message, stacklevel=3)
     # Other stages need cores too, so a worker takes one unless it is asked to take more.
     placement = place(workers, {"threads": 1, **options}, spare_cores=1)
     return dataset.map_batches(

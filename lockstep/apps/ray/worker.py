@@ -45,14 +45,12 @@ class EngineWorker:
 
 
 def worker_options(options: Mapping[str, Any], threads: int) -> dict[str, Any]:
-    """Workers have another working directory, so folders are given to them by their full paths."""
+    """Workers have another working directory, so files and folders are given to them by their full paths."""
     paths = {
         name: os.path.expanduser(path)
         for name in ("model", "draft", "lora", "tokenizer", "cache_dir")
         if isinstance(path := options.get(name), str | os.PathLike) and path
     }
-    folders = {
-        name: os.path.abspath(path) for name, path in paths.items() if name == "cache_dir" or os.path.isdir(path)
-    }
+    local = {name: os.path.abspath(path) for name, path in paths.items() if name == "cache_dir" or os.path.exists(path)}
     token = {"token": _Hidden(options["token"])} if options.get("token") else {}
-    return {**options, **folders, **token, "threads": threads}
+    return {**options, **local, **token, "threads": threads}

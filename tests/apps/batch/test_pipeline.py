@@ -11,7 +11,7 @@ from lockstep.apps.batch.tasks import Pending
 
 
 def numbered(numbers):
-    return (Row(number, number + 1, {}) for number in numbers)
+    return (Row(number, f"line {number + 1}", {}) for number in numbers)
 
 
 def finished(row):

@@ -3,13 +3,14 @@ import inspect
 import os
 import re
 import subprocess
-from io import StringIO
+from io import BytesIO, StringIO, TextIOWrapper
 
 import pytest
 import torch
 
 from lockstep import BeamSearch, Engine, SamplingParams
-from lockstep.apps.cli.console import show
+from lockstep.apps.cli import main
+from lockstep.apps.cli.console import show, show_json
 from lockstep.apps.cli.groups import flags_of
 from lockstep.apps.cli.options import LoadFlags
 from lockstep.apps.cli.sampling import SamplingFlags
@@ -104,6 +105,27 @@ def test_a_terminal_gets_no_control_characters():
     assert terminal.getvalue() == "a\\x1b[2J\tb\n\n"
 
 
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-8"])
+def test_json_is_valid_whatever_the_encoding_of_standard_output(model, tmp_path, monkeypatch, encoding):
+    (source := tmp_path / "rows.jsonl").write_text('{"prompt": "Café 🦉"}', encoding="utf-8")
+    monkeypatch.setattr("sys.stdout", TextIOWrapper(written := BytesIO(), encoding))
+    with pytest.raises(SystemExit):
+        main(list(map(str, ["generate", *model, *SHORT, "--input", source])))
+    assert strict_json(written.getvalue().decode())["prompt"] == "Café 🦉"
+
+
+def test_json_is_valid_on_a_terminal():
+    terminal = type("Terminal", (StringIO,), {"isatty": lambda _: True})()
+    show_json(record := {"text": "é\x1b\x7f\x9b"}, terminal)
+    assert strict_json(terminal.getvalue()) == record and terminal.getvalue().strip().isprintable()
+
+
+def test_an_empty_reply_gets_a_hint_at_chat(model, engine):
+    silent = "generate", *model, "--logit-bias", f"{engine.tokenizer.eos_token_id}=99"
+    assert "--chat" in run(*silent, "Why?").err and "--chat" in run(*silent, "--input", "-", stdin=b"Why?").err
+    assert "--chat" not in run(*silent, "--chat", "Why?").err
+
+
 def test_log_probabilities_of_masked_tokens_are_null(model):
     flags = "--top-k", 1, "--top-logprobs", 2, "--logprobs-mode", "processed"
     [row] = run("generate", *model, *SHORT, "--json", *flags, "It").rows
@@ -150,7 +172,7 @@ def test_a_mistake_is_one_line(model, arguments, cause):
 
 @pytest.mark.parametrize("command", ["generate", "chat", "score", "perplexity", "quantize"])
 def test_help(command):
-    assert command in run().out and "model" in run(command, "--help").out
+    assert command in run().out and command in run("-h").out and "model" in run(command, "-h").out
 
 
 def test_a_closed_pipe_ends_the_process_quietly(model):
