@@ -24,8 +24,8 @@ CPU = Setting(torch.device("cpu"))
 interpreted = pytest.mark.skipif(not backend.INTERPRETED, reason="this process runs its kernels on the GPU")
 
 
-def gpu_check(*arguments, **environment):
-    command = [sys.executable, "-m", "bench.gpu_check", *map(str, arguments)]
+def gpu_check(*arguments, program="bench.gpu_check", **environment):
+    command = [sys.executable, "-m", program, *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
 
 
@@ -39,7 +39,8 @@ def without(folder, *modules):
 def output(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rehearsal")
     environment = without(folder, *MODULES["constrained"], *MODULES["serve"], "ray", "lm_eval")
-    done = gpu_check("--device", "cpu", "--output", folder / "out", "--minutes", 20, **environment)
+    program = "bench.gpu_check" if torch.cuda.is_available() else "tests.gpu_check.forking"  # CUDA cannot be forked.
+    done = gpu_check("--device", "cpu", "--output", folder / "out", "--minutes", 20, program=program, **environment)
     assert done.returncode == 0, done.stdout + done.stderr
     return folder / "out"
 
