@@ -17,7 +17,7 @@ LAYERS = {
     "kernels": "old_torch library formats ops cpu triton backends",
     "models": "config inputs state sharding layers decoder families checkpoint transfers inventory adapters updates"
     " loading recipes saved_formats storage random_weights",
-    "quantizing": "feedback sweep calibration samples divergence folders saving",
+    "quantizing": "feedback sweep calibration samples divergence folders weight_file saving",
     "engine": "cache runner checking adapters drafting runtime scheduling api tokens methods parallel calls sources"
     " startup updating stats engine",
 }

@@ -40,12 +40,12 @@ def read_saved_formats(checkpoint: Checkpoint, names: Mapping[StoredTensor, str]
         return Saved(
             weights, {stored: _VERSION_1["int8" if stored.parts in tables else weights] for stored in quantized}
         )
-    if version != "2":
-        raise ValueError(
+    if version.isdecimal() and version not in ("1", "2"):
+        raise CheckpointError(
             f"{checkpoint.name} has quantised format {version}, and this Lockstep reads 1 and 2: upgrade it"
         )
     with suppress(KeyError, ValueError, TypeError, AttributeError, RecursionError):
         exceptions = json.loads(checkpoint.metadata[_FORMATS])
-        if {weights, *exceptions.values()} <= OWN_SCHEMES.keys():
+        if version == "2" and {weights, *exceptions.values()} <= OWN_SCHEMES.keys():
             return Saved(weights, {stored: exceptions.get(name, weights) for stored, name in quantized.items()})
-    raise CheckpointError(f"{checkpoint.name} is damaged: its {_WEIGHTS} or {_FORMATS} names no format of version 2")
+    raise CheckpointError(f"{checkpoint.name} is damaged: its {_VERSION}, {_WEIGHTS} and {_FORMATS} name no format")

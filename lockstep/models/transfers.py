@@ -12,7 +12,6 @@ from lockstep.kernels.formats.rounding import ROUNDED_FORMATS, quantize
 from lockstep.models.checkpoint.source import Tensors
 from lockstep.models.config import StoredTensor
 from lockstep.models.layers.builder import Part
-from lockstep.support.errors import CheckpointError
 from lockstep.support.sizes import round_up
 
 # A saved folder holds these two in place of a matrix, never transposed.
@@ -28,7 +27,7 @@ def stored_name(tensors: Tensors, stored: StoredTensor) -> str | None:
 
 def require_name(tensors: Tensors, stored: StoredTensor) -> str:
     if (name := stored_name(tensors, stored)) is None:
-        raise CheckpointError(f"the checkpoint has no tensor {stored.names[0]}")
+        raise tensors.refusal(f"there is no tensor {stored.names[0]}")
     return name
 
 
@@ -54,7 +53,7 @@ class Transfer:
         self.format = format = target.format if isinstance(target, Matrix) else "fp32"
         if self.is_saved:
             if format not in ROUNDED_FORMATS:
-                raise ValueError(f"tensor {self.name} is stored quantised, which this model cannot take")
+                raise tensors.refusal(f"tensor {self.name} is stored quantised, but no metadata gives its format")
             for kind, (width, dtype) in SCHEMES[format].layout(shape[-1]).items():
                 self._check(f"{self.name}.{kind}", (*shape[:-1], width), dtype)
             return
@@ -67,14 +66,13 @@ class Transfer:
 
     def _check(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> None:
         if name not in self.tensors:
-            raise CheckpointError(f"the checkpoint has no tensor {name}")
-        if self.tensors.shape(name) != shape:
-            raise ValueError(
-                f"tensor {name} has shape {list(self.tensors.shape(name))}, but the model needs {list(shape)}"
-            )
-        found = self.tensors.dtype(name)
-        if not (found == dtype if dtype else found.is_floating_point and found.itemsize > 1):
-            raise TypeError(f"tensor {name} is {found}, but the model needs {dtype or 'floats of 16 bits or more'}")
+            raise self.tensors.refusal(f"there is no tensor {name}")
+        own_shape, own_dtype, _ = self.tensors.entries[name]
+        if own_shape != shape:
+            raise self.tensors.refusal(f"tensor {name} has shape {list(own_shape)}, but the model needs {list(shape)}")
+        if not (own_dtype == dtype if dtype else own_dtype.is_floating_point and own_dtype.itemsize > 1):
+            needed = dtype or "floats of 16 bits or more"
+            raise self.tensors.refusal(f"tensor {name} is {own_dtype}, but the model needs {needed}", TypeError)
 
     def run(self) -> None:
         for target, rows, values in self._pieces():
@@ -85,6 +83,8 @@ class Transfer:
                 target[rows.start : rows.stop : rows.step] = values.float() + self.stored.offset
 
     def _pieces(self) -> Iterator[tuple[Matrix | Tensor, range, Tensor | Quantized]]:
+        for name in [self.name + CODES, self.name + SCALES] if self.is_saved else [self.name]:
+            self.tensors.verify(name)
         for number, part in enumerate(self.parts):
             at_once = _VALUES_PER_COPY if self._is_a_plain_copy(part) else _VALUES_PER_READ
             step = round_up(max(1, at_once // part.shape[-1]), 32 * (self.stored.turns or 1))
@@ -122,17 +122,23 @@ class Transfer:
             lead = columns.start % scheme.unit
             spans = scheme.spans(columns.start - lead, columns.stop).items()
             saved = Quantized(*(pick(self.tensors.read(f"{self.name}.{kind}", (*index, span))) for kind, span in spans))
+            self._check_scales(saved.scales)
             if not lead:
                 return saved
             values = dequantize(saved, scheme, lead + matrix.columns)[:, lead:]
         elif self.tensors.entries[self.name].format == matrix.format:
             stored = self.tensors.read_quantized(self.name, (*index, columns))
+            self._check_scales(stored.scales)
             return Quantized(*(pick(tensor) for tensor in stored if tensor is not None))
         else:
             values = pick(self._floats(index, columns))
         if matrix.format not in SCHEMES:
             return values
         return quantize(values.to(matrix.data.device), matrix.format, self.name, matrix.backend)
+
+    def _check_scales(self, scales: Tensor) -> None:
+        if not scales.sum(dtype=torch.float32).isfinite():  # One sum is several times quicker than a test of each.
+            raise self.tensors.refusal(f"tensor {self.name} has a scale that is NaN or infinite")
 
     def _floats(self, index: tuple[slice, ...], columns: slice) -> Tensor:
         if self.stored.transposed:

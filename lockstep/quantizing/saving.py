@@ -1,14 +1,11 @@
 """Writes quantised checkpoints. docs/quantization.md describes the format."""
 
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from lockstep.kernels.backends import resolve_backend
@@ -27,8 +24,9 @@ from lockstep.models.storage import choose_storage
 from lockstep.models.transfers import CODES, SCALES, Transfer
 from lockstep.quantizing.calibration import Rounded, calibrate_parts
 from lockstep.quantizing.divergence import mean_divergence
-from lockstep.quantizing.folders import whole_folder
+from lockstep.quantizing.folders import recover_from_kills, whole_folder
 from lockstep.quantizing.samples import LENGTH, choose_samples
+from lockstep.quantizing.weight_file import write_weight_file
 from lockstep.support.checks import check_choice, flag
 from lockstep.support.cores import set_torch_threads, usable_cores
 from lockstep.support.progress import track
@@ -59,6 +57,7 @@ def save_quantized(
     if not flag("calibrate", calibrate) and calibration_text is not None:
         raise ValueError("calibration_text has no effect unless calibrate is True")
     checkpoint, target = open_folder(model, revision, token), Path(output).expanduser().resolve()
+    recover_from_kills(target)
     _check_paths(checkpoint, target, os.fspath(output), overwrite)
     architecture = architecture_of(checkpoint, max_seq_len=1)  # The length is chosen when the folder is loaded.
     if calibrate and architecture.config.prefix_lm:
@@ -75,7 +74,7 @@ def save_quantized(
             length = min(LENGTH, architecture.config.max_positions)
             text = choose_samples(checkpoint, folder, weights, calibration_text, length) if calibrate else None
             rounded = calibrate_parts(checkpoint, weights, text.calibration) if text else {}
-            _write_weights(transfers, rounded, weights, backend, folder, output)
+            _write_weights(transfers, rounded, weights, backend, folder)
         return mean_divergence(checkpoint, FolderCheckpoint(os.fspath(output), target), text.held_out) if text else None
 
 
@@ -91,9 +90,7 @@ def _check_paths(checkpoint: FolderCheckpoint, target: Path, output: str, overwr
             raise ValueError(f"{output} is not a model's folder, so it is not overwritten")
 
 
-def _write_weights(
-    transfers: list[Transfer], rounded: Rounded, weights: str, backend: Backend, folder: Path, output: object
-) -> None:
+def _write_weights(transfers: list[Transfer], rounded: Rounded, weights: str, backend: Backend, folder: Path) -> None:
     named = {transfer.name: transfer for transfer in transfers}  # One tensor may fill several parts alike.
     with ThreadPoolExecutor(usable_cores(), initializer=set_torch_threads, initargs=(1,)) as pool:
         converted = pool.map(partial(_convert, rounded, backend), named.values())
@@ -101,11 +98,7 @@ def _write_weights(
             name: tensor for group in track(converted, len(named), "Quantising") for name, tensor in group.items()
         }
     formats = {name: transfer.format for name, transfer in named.items() if transfer.format in OWN_SCHEMES}
-    try:
-        save_file(tensors, folder / "model.safetensors", saved_metadata(weights, formats))
-    except SafetensorError as error:
-        raise OSError(f"cannot write {output}: {error}") from error
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors ignores the umask.
+    write_weight_file(folder, tensors, saved_metadata(weights, formats))
 
 
 def _convert(rounded: Rounded, backend: Backend, transfer: Transfer) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Text to token ids and back, the same way for every vocabulary format."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -148,7 +149,10 @@ def load_tokenizer(folder: Path, model_config: Mapping[str, Any]) -> Tokenizer |
         return None
     settings = TokenizerSettings.read(folder, model_config)
     vocabulary = load_vocabulary([folder / name for name in files], settings)
-    return Tokenizer(vocabulary, find_templates(folder, settings.options), settings.options.get("response_template"))
+    templates = find_templates(folder, settings.options)
+    if re.search("[\ud800-\udfff]", "".join(templates.values())):
+        raise CheckpointError(f"{folder}: chat_template is not valid Unicode, since it has a lone surrogate")
+    return Tokenizer(vocabulary, templates, settings.options.get("response_template"))
 
 
 def load_gguf_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:

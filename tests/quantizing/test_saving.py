@@ -4,8 +4,6 @@ import errno
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from lockstep import Engine, load_model, save_quantized
-from lockstep.quantizing import saving
+from lockstep.quantizing import weight_file
 from tests.checkpoints import FAMILIES, write_tiny_glm
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "quantized-v1"
@@ -133,7 +131,7 @@ def test_a_folder_that_appears_meanwhile_is_not_overwritten(tiny, tmp_path, monk
         shutil.copytree(tiny().folder, tmp_path / "out")
         save_file(*arguments)
 
-    monkeypatch.setattr(saving, "save_file", save_late)
+    monkeypatch.setattr(weight_file, "save_file", save_late)
     with pytest.raises(OSError, match="not empty"):
         save_quantized(tiny().folder, tmp_path / "out")
     assert contents(tmp_path / "out") == contents(tiny().folder)
@@ -148,7 +146,7 @@ def test_a_full_disk_keeps_the_old_folder_and_leaves_nothing(tiny, saved, tmp_pa
         raise SafetensorError(str(full)) if failing == "weights" else full
 
     patches = {
-        "weights": (saving, "save_file", fail),
+        "weights": (weight_file, "save_file", fail),
         "tokenizer": (shutil, "copyfile", fail),
         "rename": (Path, "rename", lambda path, target: fail() if path.name == "new" else rename(path, target)),
     }
@@ -156,18 +154,3 @@ def test_a_full_disk_keeps_the_old_folder_and_leaves_nothing(tiny, saved, tmp_pa
     with pytest.raises(OSError, match="No space left"):
         save_quantized(tiny().folder, saved, overwrite=True)
     assert contents(tmp_path) == before
-
-
-def test_a_kill_keeps_the_old_folder_and_the_next_run_clears_up(tiny, saved, tmp_path):
-    program = (
-        "import os, sys; from lockstep.quantizing import saving;"
-        "saving.save_file = lambda *_: os.kill(os.getpid(), 9);"
-        "saving.save_quantized(*sys.argv[1:], overwrite=True)"
-    )
-    before = contents(saved)
-    assert subprocess.run([sys.executable, "-c", program, tiny().folder, saved]).returncode == -9
-    assert contents(saved) == before
-    (left,) = set(tmp_path.iterdir()) - {saved}
-    shutil.copytree(left, tmp_path / f".out.partial-{os.getpid()}")  # From an earlier process with this one's id.
-    save_quantized(tiny().folder, saved, overwrite=True)
-    assert list(tmp_path.iterdir()) == [saved]

@@ -1,5 +1,6 @@
 """A checkpoint in a folder, which is named by its path or by its name on the hub."""
 
+import json
 import os
 import warnings
 from pathlib import Path
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 
 from lockstep.kernels.formats.quantized import Quantized
 from lockstep.models.checkpoint import mxfp4
+from lockstep.models.checkpoint.checksums import read_checksums, tensor_checksum, text_checksum
 from lockstep.models.checkpoint.fp8 import Fp8Weights
 from lockstep.models.checkpoint.gguf.checkpoint import GgufCheckpoint
 from lockstep.models.checkpoint.hub import Repository, Token, check_revision, check_token, local_folder
 from lockstep.models.checkpoint.live import LiveCheckpoint
 from lockstep.models.checkpoint.locating import locate
 from lockstep.models.checkpoint.peft_folder import PeftFolder
+from lockstep.models.checkpoint.saved_config import SAVED_CONFIG, check_edits
 from lockstep.models.checkpoint.source import Checkpoint
 from lockstep.models.checkpoint.weight_files import ADAPTER_CONFIG, is_adapter_alone, open_weight_files
 from lockstep.support.errors import CheckpointError
@@ -37,12 +40,23 @@ class FolderCheckpoint(Checkpoint):
         self._fp8 = Fp8Weights({name: entry for file in files for name, entry in file.entries.items()}, self.config)
         self.entries = mxfp4.widened_entries(self._fp8.entries)
         self._files = {tensor_name: file for file in files for tensor_name in file.entries}
+        self._checksums = read_checksums(name, self.metadata)
+        if self._checksums is not None:
+            saved_config = self.metadata.get(SAVED_CONFIG, "")
+            if text_checksum(saved_config) != self._checksums.get(SAVED_CONFIG):
+                raise CheckpointError(f"{files[0].path} is damaged: {SAVED_CONFIG} does not match its checksum")
+            check_edits(name, json.loads(saved_config), self.config)
 
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.folder / "generation_config.json")
 
     def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(self.folder, self.config)
+
+    def verify(self, tensor_name: str) -> None:
+        if self._checksums is not None and tensor_checksum(self.read(tensor_name)) != self._checksums.get(tensor_name):
+            path = self._files[tensor_name].path
+            raise CheckpointError(f"{path} is damaged: tensor {tensor_name} does not match its checksum")
 
     def read_quantized(self, tensor_name: str, index: tuple[slice, ...]) -> Quantized:
         return mxfp4.read_quantized(self._read_stored, tensor_name, index)
@@ -59,7 +73,7 @@ class FolderCheckpoint(Checkpoint):
 def open_checkpoint(
     model: ModelSource | Checkpoint, revision: str | None = None, token: Token = None, gguf_file: str | None = None
 ) -> Checkpoint:
-    """A whole model. An adapter is refused."""
+    """Open a whole model. An adapter is refused."""
     if isinstance(source := open_source(model, revision, token, gguf_file), PeftFolder):
         raise source.refusal(
             "only Engine.load applies an adapter, and this needs a whole model: pass its base, or merge the two in PEFT"
@@ -70,7 +84,7 @@ def open_checkpoint(
 def open_source(
     model: ModelSource | Checkpoint, revision: str | None = None, token: Token = None, gguf_file: str | None = None
 ) -> Checkpoint | PeftFolder:
-    """Whatever a user may pass as a model. The benchmarks bring a checkpoint of their own, with random weights."""
+    """Open whatever a user may pass as a model. The benchmarks bring a checkpoint of their own."""
     if isinstance(model, Checkpoint):
         return model
     if isinstance(model, nn.Module):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.models.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_weight_file
+from lockstep.models.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_adapter_weights
 from lockstep.support.checks import flag, integer, number
 from lockstep.support.errors import CheckpointError
 from lockstep.support.files import read_json
@@ -56,7 +56,7 @@ class PeftFolder:
         self._check_options()
         if not (path := next((folder / file for file in ADAPTER_WEIGHTS if os.path.lexists(folder / file)), None)):
             raise CheckpointError(f"{name} has no weights: expected {' or '.join(ADAPTER_WEIGHTS)}")
-        self._file = open_weight_file(path)
+        self._file = open_adapter_weights(path)
         self._modules: dict[str, dict[str, str]] = {}  # For each module, its tensors' names by their last parts.
         for tensor_name in self._file.entries:
             if not (match := _TENSOR.fullmatch(str(tensor_name).removeprefix(_PREFIX))):

@@ -47,12 +47,19 @@ class Tensors(ABC):
         return self._read(tensor_name, index)
 
     def read_quantized(self, tensor_name: str, index: tuple[slice, ...]) -> Quantized:
-        """Part of a matrix or of a stack, without rounding it. Its tensors have the same leading dimensions.
+        """Read part of a matrix or of a stack, without rounding it. Its tensors have the same leading dimensions.
 
         `index` has a slice with a start and a stop for each of `[experts,] outputs, inputs`, in that order even if the
         tensor is stored transposed. The inputs start at a block.
         """
         raise NotImplementedError
+
+    def verify(self, tensor_name: str) -> None:  # noqa: B027  # Most sources have no checksums.
+        """Raise an error if the source has a checksum for this tensor, and the tensor does not match it."""
+
+    def refusal(self, problem: str, kind: type[Exception] = ValueError) -> Exception:
+        """The error for a tensor that cannot be used. A caller's own tensors get the built-in `kind`."""
+        return kind(problem)
 
     @abstractmethod
     def _read(self, tensor_name: str, index: tuple[slice, ...]) -> Tensor: ...
@@ -70,6 +77,9 @@ class Checkpoint(Tensors):
     metadata: Mapping[str, str]
     commit: str | None = None  # Only a model from the hub has one.
     chooses_types = False  # True if its matrices differ in type on purpose. Otherwise all take the widest among them.
+
+    def refusal(self, problem: str, kind: type[Exception] = ValueError) -> Exception:
+        return CheckpointError(f"{self.name}: {problem}")
 
     def generation_config(self) -> dict[str, Any]:
         return {}

@@ -3,7 +3,8 @@
 import mmap
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path, PurePath
 from typing import Any
@@ -118,7 +119,8 @@ class PickleFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metadata: dict[str, str] = {}
-        self._mappable = zipfile.is_zipfile(path)  # Files from before PyTorch 1.6 can only be read whole.
+        with self._explaining():
+            self._mappable = zipfile.is_zipfile(path)  # Files from before PyTorch 1.6 can only be read whole.
         self._tensors: dict[str, Tensor] = {}
         self._bytes_served = 0
         self.entries = {name: Entry(tuple(value.shape), value.dtype) for name, value in self._load().items()}
@@ -131,16 +133,30 @@ class PickleFile:
             self._tensors, self._bytes_served = {}, 0
         return tensor
 
+    def verify(self) -> None:
+        """Check the CRCs of the archive, which PyTorch writes unless it is told not to, and never reads."""
+        if not self._mappable:
+            return
+        with self._explaining(), zipfile.ZipFile(self.path) as archive:
+            for member in archive.infolist():
+                if member.CRC:
+                    archive.read(member)
+
     def _load(self) -> dict[str, Tensor]:
-        try:
+        with self._explaining():
             content = torch.load(self.path, map_location="cpu", weights_only=True, mmap=self._mappable)
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{self.path} does not hold a dictionary of tensors")
+        return {name: value.detach() for name, value in content.items() if isinstance(value, Tensor)}
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except pickle.UnpicklingError:
             raise CheckpointError(f"{self.path} is damaged, or holds code as well as tensors") from None
         except Exception as error:  # A damaged pickle can raise anything.
             raise CheckpointError(f"{self.path} is truncated or damaged ({first_line(error)})") from None
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{self.path} does not hold a dictionary of tensors")
-        return {name: value.detach() for name, value in content.items() if isinstance(value, Tensor)}
 
 
 WeightFile = SafetensorsFile | PickleFile
@@ -157,9 +173,13 @@ def open_weight_files(folder: Path) -> list[WeightFile]:
     return [reader(path) for path in paths]
 
 
-def open_weight_file(path: Path) -> WeightFile:
+def open_adapter_weights(path: Path) -> WeightFile:
     check_present(path)
-    return SafetensorsFile(path) if path.suffix == ".safetensors" else PickleFile(path)
+    if path.suffix == ".safetensors":
+        return SafetensorsFile(path)
+    file = PickleFile(path)
+    file.verify()  # An adapter is small enough to be read twice.
+    return file
 
 
 def check_present(path: Path) -> None:

@@ -19,7 +19,7 @@ from lockstep.models.families import gemma, llama
 from lockstep.models.families.llama import FULL, SLIDING
 from lockstep.models.families.names import ExpertNames, list_tensors
 from lockstep.models.families.rope import read_rope
-from lockstep.models.families.settings import Settings
+from lockstep.models.families.settings import MAX_HEAD_DIM, Settings
 from lockstep.support.exact import power
 
 _HEADS = llama.Defaults(num_attention_heads=8, num_key_value_heads=4, head_dim=256)
@@ -84,12 +84,12 @@ def read_gemma4(settings: Settings) -> Architecture:
 
 
 def _read_attentions(settings: Settings, kinds: list[str], dim: int) -> tuple[list[AttentionConfig], int]:
-    usual, window = llama.read_heads(settings, _HEADS, dim), settings.size("sliding_window", 512)
+    usual, window = llama.read_heads(settings, _HEADS, dim), settings.length("sliding_window", 512)
     ropes = Settings(settings.section("rope_parameters") or _ROPES, "rope_parameters.")
     for key in ropes.unread():
         if key not in _ROPES:
             ropes.fail(key, f"belongs under {FULL} or {SLIDING}")
-    length = settings.size("max_position_embeddings", 131072)
+    length = settings.length("max_position_embeddings", 131072)
     rope_of = cache(lambda kind, head_dim: read_rope(settings, ropes.section(kind), head_dim, length))
     writers = len(kinds) - settings.count("num_kv_shared_layers", 0)  # The layers after these share their keys.
     attentions, limits, last_writers = list[AttentionConfig](), [], dict[str, int]()
@@ -114,11 +114,12 @@ def _read_layer_heads(settings: Settings, layer: int, kind: str, usual: Attentio
         listed = {str(key).lstrip("0") or "0": value for key, value in settings.section("per_layer_config").items()}
         own = Settings(listed, "per_layer_config.").section(str(layer))
     elif kind == FULL:
-        own["head_dim"] = settings.size("global_head_dim", 512)
+        own["head_dim"] = settings.size("global_head_dim", 512, MAX_HEAD_DIM)
         if settings.flag("attention_k_eq_v", False):
             own["num_key_value_heads"] = settings.size("num_global_key_value_heads", usual.kv_heads)
     options = Settings(own, f"per_layer_config.{layer}.")
-    head_dim, kv_heads = options.size("head_dim", usual.head_dim), options.size("num_key_value_heads", usual.kv_heads)
+    head_dim = options.size("head_dim", usual.head_dim, MAX_HEAD_DIM)
+    kv_heads = options.size("num_key_value_heads", usual.kv_heads)
     if usual.heads % kv_heads:
         options.fail("num_key_value_heads", f"must divide the {usual.heads} attention heads")
     for key in options.unread():

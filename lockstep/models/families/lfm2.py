@@ -6,7 +6,7 @@ from lockstep.models.config import Architecture, BlockConfig, ConvolutionConfig,
 from lockstep.models.families import llama
 from lockstep.models.families.names import ExpertNames, list_tensors
 from lockstep.models.families.rope import read_rope, rope_parameters
-from lockstep.models.families.settings import Settings
+from lockstep.models.families.settings import MAX_SIZE, Settings
 from lockstep.support.sizes import round_up
 
 _MODULES = {
@@ -52,7 +52,7 @@ def read_lfm2_moe(settings: Settings) -> Architecture:
 def _read(
     settings: Settings, default_dim: int, hidden_dim: int, mixture: MixtureConfig | None = None, dense_layers: int = 0
 ) -> Architecture:
-    dim, length = settings.size("hidden_size", default_dim), settings.size("max_position_embeddings", 128_000)
+    dim, length = settings.size("hidden_size", default_dim), settings.length("max_position_embeddings", 128_000)
     attention = llama.read_heads(settings, llama.Defaults(num_key_value_heads=8), dim)
     rope, max_positions = read_rope(settings, rope_parameters(settings, theta=1e6), attention.head_dim, length)
     attention = replace(attention, rope=rope, qk_norm="head")
@@ -94,4 +94,6 @@ def _hidden_dim(settings: Settings) -> int:
     if settings.get("block_ffn_dim_multiplier", 1.0) is None:
         return 2 * width // 3
     scaled = int(settings.number("block_ffn_dim_multiplier", 1.0) * (2 * width // 3))
+    if not 0 < scaled <= MAX_SIZE:
+        settings.fail("block_ffn_dim_multiplier", f"gives the feed-forward a width of {scaled}")
     return round_up(scaled, settings.size("block_multiple_of", 256))

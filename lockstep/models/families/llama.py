@@ -8,7 +8,7 @@ from typing import Any
 from lockstep.models.config import Architecture, AttentionConfig, BlockConfig, DecoderConfig, MixtureConfig, MlpConfig
 from lockstep.models.families.names import list_tensors
 from lockstep.models.families.rope import read_rope, rope_parameters
-from lockstep.models.families.settings import Settings
+from lockstep.models.families.settings import MAX_EXPERTS, MAX_HEAD_DIM, Settings
 from lockstep.support.exact import power
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -69,7 +69,7 @@ def read_shape(
     """
     dim = settings.size("hidden_size", defaults.hidden_size)
     attention = read_heads(settings, defaults, dim)
-    length = settings.size("max_position_embeddings", defaults.max_position_embeddings)
+    length = settings.length("max_position_embeddings", defaults.max_position_embeddings)
     layer_types = _read_layer_types(settings, defaults, window, slides)
     rope_of = rope_of or partial(rope_parameters, settings, theta=defaults.rope_theta)
     ropes = {
@@ -98,13 +98,13 @@ def read_heads(settings: Settings, defaults: Defaults, dim: int) -> AttentionCon
     kv_heads = settings.size("num_key_value_heads", defaults.num_key_value_heads) if grouped else heads
     if heads % kv_heads:
         settings.fail("num_key_value_heads", f"must divide the {heads} attention heads")
-    head_dim = settings.size("head_dim", defaults.head_dim or dim // heads)
+    head_dim = settings.size("head_dim", defaults.head_dim or dim // heads, MAX_HEAD_DIM)
     return AttentionConfig(heads=heads, kv_heads=kv_heads, head_dim=head_dim, scale=power(head_dim, -0.5))
 
 
 def read_mixture(settings: Settings, experts: int, chosen: int, hidden_dim: int) -> MixtureConfig:
     """`experts` and `chosen` are the family's defaults. transformers spells the first in two ways."""
-    experts = settings.size("num_experts", settings.size("num_local_experts", experts))
+    experts = settings.size("num_experts", settings.size("num_local_experts", experts, MAX_EXPERTS), MAX_EXPERTS)
     if (chosen := settings.size("num_experts_per_tok", chosen)) > experts:
         settings.fail("num_experts_per_tok", f"is more than the {experts} experts")
     activation = settings.activation("hidden_act", "silu")

@@ -45,5 +45,5 @@ def read_ministral3(settings: Settings) -> Architecture:
     rope.pop("llama_4_scaling_beta", None)
     config = llama.read_shape(settings, _MINISTRAL3, window=settings.window(None), rope_of=lambda kind: rope)
     if growth:
-        config = config.with_attention(sharpening=(options.size("original_max_position_embeddings"), growth))
+        config = config.with_attention(sharpening=(options.length("original_max_position_embeddings"), growth))
     return Architecture(config, list_tensors(settings, config, llama.MODULES))

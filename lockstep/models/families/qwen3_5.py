@@ -59,7 +59,7 @@ def _read(settings: Settings, defaults: llama.Defaults, feed_forward: MlpConfig 
         settings.choice(key, "silu", ("silu", "swish"))
     if not settings.flag("attn_output_gate", True):
         settings.fail("attn_output_gate", "must be true")
-    dim, length = settings.size("hidden_size", defaults.hidden_size), settings.size("max_position_embeddings", 32768)
+    dim, length = settings.size("hidden_size", defaults.hidden_size), settings.length("max_position_embeddings", 32768)
     attention = llama.read_heads(settings, defaults, dim)
     parameters = {"partial_rotary_factor": settings.number("partial_rotary_factor", 0.25)} | rope_parameters(settings)
     rope, max_positions = read_rope(settings, parameters, attention.head_dim, length, partial=True)

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from lockstep.models.config import Rope
-from lockstep.models.families.settings import MAX_HEAD_DIM, Settings, is_positive
-from lockstep.support.errors import CheckpointError
+from lockstep.models.families.settings import Settings, is_positive
 from lockstep.support.exact import log, power
 
 
@@ -46,8 +45,6 @@ def read_rope(
     settings: Settings, parameters: dict[str, Any], head_dim: int, length: int, *, partial: bool = False
 ) -> ScaledRope:
     """Compute the frequencies. `partial` says that the family may rotate only part of each head."""
-    if head_dim > MAX_HEAD_DIM:
-        raise CheckpointError(f"config.json: head_dim is {head_dim}, and can be at most {MAX_HEAD_DIM}")
     options = Settings(parameters, "rope option ", settings.max_seq_len)
     kind = options.choice("rope_type" if options.get("rope_type") else "type", "default", _KINDS)
     share = options.number("partial_rotary_factor", settings.number("partial_rotary_factor", 1.0))
@@ -62,7 +59,7 @@ def read_rope(
     rounded_theta = exponents.new_tensor(theta).item()
     periods = exponents.new_tensor([power(rounded_theta, exponent) for exponent in exponents.tolist()])
     original = "original_max_position_embeddings"
-    original_length = settings.size(original, options.size(original, length))
+    original_length = settings.length(original, options.length(original, length))
     scaled = _KINDS[kind](options, _Unscaled(periods, theta, original_length, length, share))
 
     # Multimodal rope gives sections of the channels positions of their own, which are all equal in a text.

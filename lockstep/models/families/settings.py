@@ -1,6 +1,5 @@
 """Checked access to `config.json`, which also notices the options that a reader passed over."""
 
-import math
 import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -64,6 +63,8 @@ _NEUTRAL: dict[str, Any] = {
 }
 # A reader's work grows with these three, so a damaged config has to be refused before it starts.
 _MAX_LAYERS, MAX_HEAD_DIM, MAX_EXPERTS = 1024, 4096, 1 << 16  # The experts of all layers count together.
+MAX_SIZE = 1 << 22  # No model has a larger width or vocabulary, and PyTorch cannot multiply sizes that are far larger.
+_ENDLESS = 1 << 62  # No sequence is longer, and the kernels' integers can hold this.
 
 
 class Settings:
@@ -84,18 +85,24 @@ class Settings:
         """Declare that these options have no effect on this model."""
         self._read.update(keys)
 
-    def size(self, key: str, default: int | None = None) -> int:
-        return self._checked(key, default, "a positive integer", lambda value: _is_count(value) and value > 0)
+    def size(self, key: str, default: int | None = None, most: int = MAX_SIZE) -> int:
+        """A positive integer that gives tensors their shapes."""
+        size = self.length(key, default)
+        return size if size <= most else self.fail(key, f"must be at most {most}")
+
+    def length(self, key: str, default: int | None = None) -> int:
+        """A positive number of tokens. A config may write any huge one to say that there is no limit."""
+        length = self._checked(key, default, "a positive integer", lambda value: _is_count(value) and value > 0)
+        return min(length, _ENDLESS)
 
     def count(self, key: str, default: int | None = None) -> int:
         return self._checked(key, default, "an integer from 0 up", _is_count)
 
     def layers(self, key: str, default: int) -> int:
-        layers = self.size(key, default)
-        return layers if layers <= _MAX_LAYERS else self.fail(key, f"must be at most {_MAX_LAYERS}")
+        return self.size(key, default, _MAX_LAYERS)
 
     def number(self, key: str, default: float | None = None) -> float:
-        return float(self._checked(key, default, "a positive number", is_positive))
+        return float(self._checked(key, default, "a positive number that float32 can hold", is_positive))
 
     def numbers(self, key: str, default: list[int]) -> list[int]:
         def is_valid(value: Any) -> bool:
@@ -122,11 +129,11 @@ class Settings:
 
     def window(self, default: int | None) -> int:
         """The sliding window, or 0 if it is null."""
-        return self.size("sliding_window", default) if self.get("sliding_window", default) else 0
+        return self.length("sliding_window", default) if self.get("sliding_window", default) not in (None, 0) else 0
 
     def number_or_zero(self, key: str, default: float | None) -> float:
         """A positive number, or 0 if it is null or 0."""
-        return self.number(key, default) if self.get(key, default) else 0.0
+        return self.number(key, default) if self.get(key, default) not in (None, 0) else 0.0
 
     def layer_types(self, layers: int, supported: tuple[str, ...]) -> list[str] | None:
         """The type of each layer, if the config lists them."""
@@ -148,12 +155,12 @@ class Settings:
         """How many of `positions` hold without the options that a reader passed over. Some act only past a length."""
         for key in {"sliding_window", "attention_chunk_size"}.intersection(self.unread()):
             if _is_count(length := self._values[key]) and length >= min(self.max_seq_len or positions, positions):
-                positions = min(positions, self.size(key))
+                positions = min(positions, self.length(key))
             elif length and _is_count(length):
                 self.fail(key, "is not supported for this family, unless max_seq_len stays within it")
         if chunks := self.section("dual_chunk_attention_config"):
-            positions = min(positions, Settings(chunks, "dual_chunk_attention_config.").size("chunk_size"))
-        return positions
+            positions = min(positions, Settings(chunks, "dual_chunk_attention_config.").length("chunk_size"))
+        return min(positions, _ENDLESS)
 
     def unread(self) -> list[str]:
         return [key for key, value in self._values.items() if key not in self._read and value is not None]
@@ -175,7 +182,7 @@ class Settings:
 
 
 def is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < math.inf
+    return type(value) in (int, float) and 1e-38 < value < 3e38
 
 
 def _is_count(value: Any) -> bool:

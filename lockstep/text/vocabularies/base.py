@@ -9,6 +9,7 @@ from lockstep.support.errors import CheckpointError, first_line
 from lockstep.support.files import read_json
 from lockstep.text.vocabularies.classes import SAVED_CLASS, choose_class
 
+MAX_TOKENS = 1 << 22  # Some work grows with the highest id, so a damaged one has to be refused.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -63,7 +64,7 @@ class TokenizerSettings:
         class_name = str(options.get(SAVED_CLASS) or choose_class(model_config.get("model_type"), declared))
         try:
             return cls(class_name, options, *_read_tokens(options, numbered))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise CheckpointError(f"{folder}: a tokenizer's added token is malformed ({first_line(error)})") from None
 
     def wrapping(self, roles: dict[str, str], token_id: Callable[[str], int | None]) -> tuple[list[int], list[int]]:
@@ -81,7 +82,7 @@ class TokenizerSettings:
 def _read_tokens(options: dict[str, Any], numbered: dict[str, int]) -> tuple[dict[str, str], tuple[AddedToken, ...]]:
     """The token of each role, and all the added tokens."""
     listed = [_token(entry, int(key)) for key, entry in (options.get("added_tokens_decoder") or {}).items()]
-    listed += [AddedToken(content, id=int(token_id)) for content, token_id in numbered.items()]
+    listed += [_token(content, int(token_id)) for content, token_id in numbered.items()]
     added = {token.content: token for token in sorted(listed, key=lambda token: token.id or 0)}
 
     named = {role: options[role] for role in _ROLES if options.get(role)}
@@ -103,5 +104,8 @@ def _token(entry: str | dict[str, Any], token_id: int | None = None) -> AddedTok
     fields = {"content": entry} if isinstance(entry, str) else entry
     if not isinstance(fields["content"], str):
         raise TypeError(f"{fields['content']!r} is not a string")
+    fields["content"].encode()  # JSON can spell a lone surrogate, which no tokenizer takes.
+    if token_id is not None and not 0 <= token_id < MAX_TOKENS:
+        raise ValueError(f"no vocabulary has the id {token_id}")
     flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
     return AddedToken(fields["content"], id=token_id, **{flag: bool(fields.get(flag)) for flag in flags})

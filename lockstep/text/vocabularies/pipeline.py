@@ -1,7 +1,9 @@
 """Vocabularies that the tokenizers library runs: `tokenizer.json`, or `vocab.json` with `merges.txt`."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from lockstep.support.errors import CheckpointError, first_line
 from lockstep.support.files import read_json, read_text
-from lockstep.text.vocabularies.base import AddedToken, TokenizerSettings
+from lockstep.text.vocabularies.base import MAX_TOKENS, AddedToken, TokenizerSettings
 from lockstep.text.vocabularies.classes import DEFAULT_ROLES
 from lockstep.text.vocabularies.overrides import follow_transformers
 
@@ -24,7 +26,9 @@ _FALLBACK_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x80, 0x10
 
 
 class PipelineVocabulary:
-    def __init__(self, pipeline: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
+    """Some damage shows only for certain texts or tokens. The error then blames `source`, as one at load does."""
+
+    def __init__(self, source: str, pipeline: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
         pipeline.no_truncation()
         pipeline.no_padding()
         _add_tokens(pipeline, settings.added)
@@ -35,7 +39,7 @@ class PipelineVocabulary:
             if role not in settings.options and pipeline.token_to_id(token) is not None
         }
         _add_tokens(pipeline, [AddedToken(token, special=True) for token in assumed.values()])
-        self._pipeline = pipeline
+        self._source, self._pipeline = source, pipeline
         self._added = pipeline.get_added_tokens_decoder()
         self._decode = pipeline.decoder.decode if pipeline.decoder else " ".join
         self._byte_level = self._decode(["a", "Ġ"]) == "a "
@@ -49,7 +53,8 @@ class PipelineVocabulary:
         self.prefix, self.suffix = _wrapping(pipeline)
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        return encode_with(self._pipeline if first else self._spaceless_pipeline, text)
+        with _blaming(self._source):
+            return encode_with(self._pipeline if first else self._spaceless_pipeline, text)
 
     def token_bytes(self, token_id: int, *, first: bool) -> bytes:
         token = self._pipeline.id_to_token(token_id) or ""
@@ -57,7 +62,8 @@ class PipelineVocabulary:
             return token.encode() if token_id in self._added else bytes_of(token)
         if self._byte_fallback and token in _FALLBACK_BYTES:
             return _FALLBACK_BYTES[token]
-        return (self._decode([token]) if first else self._decode(["a", token])[1:]).encode()
+        with _blaming(self._source):
+            return (self._decode([token]) if first else self._decode(["a", token])[1:]).encode()
 
     def token_id(self, token: str) -> int | None:
         return self._pipeline.token_to_id(token)
@@ -67,6 +73,8 @@ class PipelineVocabulary:
         """The same pipeline, less any step that puts a space before the text."""
         if self.encode("a", first=True) == [self.token_id("a")]:
             return self._pipeline
+        if (highest := max(self._pipeline.get_vocab().values(), default=0)) >= MAX_TOKENS:
+            raise ValueError(f"no vocabulary has the id {highest}")  # `to_str` would go through all the ids below it.
         description = json.loads(self._pipeline.to_str())
         for stage in ("normalizer", "pre_tokenizer"):
             description[stage] = json.loads(json.dumps(description[stage]), object_hook=_without_space)
@@ -87,30 +95,49 @@ def bytes_of(token: str) -> bytes:
 
 def from_tokenizer_json(path: Path, settings: TokenizerSettings) -> PipelineVocabulary:
     text = read_text(path)
-    try:
+    with _blaming(str(path)):
+        _check_subword_prefix(text)
         pipeline = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # The library has no error class of its own.
-        raise CheckpointError(f"{path} is not a valid tokenizer: {first_line(error)}") from None
-    follow_transformers(pipeline, settings)
-    return PipelineVocabulary(pipeline, settings)
+        follow_transformers(pipeline, settings)
+        return PipelineVocabulary(str(path), pipeline, settings)
 
 
 def from_vocab_and_merges(vocab: Path, merges: Path, settings: TokenizerSettings) -> PipelineVocabulary:
     tokens = read_json(vocab)
     lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
     pairs = [line.partition(" ")[::2] for line in lines]
-    try:
+    with _blaming(source := f"{vocab} with {merges.name}"):
         pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(tokens, pairs))
-    except Exception as error:
-        raise CheckpointError(f"{vocab} and {merges.name} are not a valid tokenizer: {first_line(error)}") from None
     pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.options.get("add_prefix_space")))
     pipeline.decoder = decoders.ByteLevel()
     follow_transformers(pipeline, settings)
     if "<|endoftext|>" in tokens:
         pipeline.add_special_tokens(["<|endoftext|>"])
-    vocabulary = PipelineVocabulary(pipeline, settings)
+    vocabulary = PipelineVocabulary(source, pipeline, settings)
     vocabulary.prefix, vocabulary.suffix = settings.wrapping(vocabulary.roles, vocabulary.token_id)
     return vocabulary
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    """The library raises a plain `Exception`, or it panics. A panic is no `Exception`, and cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise CheckpointError(f"{source} is not a valid tokenizer: {first_line(error)}") from None
+
+
+def _check_subword_prefix(text: str) -> None:
+    """The library cuts this prefix off each merge's second token unseen, and aborts if that splits a character."""
+    if not re.search(r'"continuing_subword_prefix"\s*:\s*"[^"]', text):  # Few files have one, and parsing is slow.
+        return
+    model = json.loads(text)["model"]
+    for merge in model.get("merges", ()):
+        _, second = merge.split(" ") if isinstance(merge, str) else merge
+        if not second.startswith(model["continuing_subword_prefix"]):
+            raise ValueError(f"the merge {merge!r} lacks the continuing_subword_prefix")
 
 
 def _add_tokens(pipeline: tokenizers.Tokenizer, tokens: Iterable[AddedToken]) -> None:

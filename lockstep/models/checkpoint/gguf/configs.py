@@ -39,7 +39,7 @@ def read_config(header: Header) -> Config:
         "hidden_size": file.size("embedding_length"),
         "num_hidden_layers": file.depth,
         "num_attention_heads": file.size("attention.head_count"),
-        "max_position_embeddings": file.size("context_length"),
+        "max_position_embeddings": file.length("context_length"),
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
     config |= _READERS[architecture](file)
@@ -76,7 +76,7 @@ def _llama(file: Hyperparameters) -> Config:
 def _mistral3(file: Hyperparameters) -> Config:
     config = read_decoder(file, "ministral3")
     if growth := file.number_or_zero("attention.temperature_scale", None):
-        period = file.size("rope.scaling.original_context_length", file.size("context_length"))
+        period = file.length("rope.scaling.original_context_length", file.length("context_length"))
         config["rope_parameters"] |= {"llama_4_scaling_beta": growth, "original_max_position_embeddings": period}
     return config
 
@@ -137,7 +137,7 @@ def _gemma(file: Hyperparameters, model_type: str, depth_of_27b: int) -> Config:
 
 def _gemma2(file: Hyperparameters) -> Config:
     return _gemma(file, "gemma2", 46) | {
-        "sliding_window": file.size(WINDOW, 4096),
+        "sliding_window": file.length(WINDOW, 4096),
         "layer_types": read_layer_types(file, 2),
         "attn_logit_softcapping": file.number_or_zero("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": file.number_or_zero("final_logit_softcapping", 30.0),
@@ -211,7 +211,7 @@ def _olmo2(file: Hyperparameters) -> Config:
 def _phi3(file: Hyperparameters) -> Config:
     """Phi-3's reader would otherwise assume an original length of its own."""
     config = read_decoder(file, "phi3")
-    config["rope_parameters"].setdefault("original_max_position_embeddings", file.size("context_length"))
+    config["rope_parameters"].setdefault("original_max_position_embeddings", file.length("context_length"))
     return config
 
 

@@ -82,6 +82,9 @@ class _Parser:
                 self._damaged(f"tensor {name} is not aligned with the end of the one before it")
             if (end := first + tensor.start + tensor.nbytes) > self._size:
                 self._damaged(f"it has {self._size} bytes, but tensor {name} ends at byte {end}")
+        # Whatever shortens the header, such as a damaged count, moves every tensor forward and shows only here.
+        if self._size > round_up(end, alignment):
+            self._damaged(f"it has {self._size} bytes, but its tensors end at byte {end}")
         return Header(metadata, {name: replace(tensor, start=first + tensor.start) for name, tensor in tensors.items()})
 
     def _check_version(self) -> None:

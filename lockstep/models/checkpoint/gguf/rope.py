@@ -46,7 +46,7 @@ def _longrope(file: Hyperparameters) -> dict[str, Any]:
         "rope_type": "longrope",
         "short_factor": _factors(file, "rope_factors_short"),
         "long_factor": _factors(file, "rope_factors_long"),
-        "original_max_position_embeddings": file.size(_ORIGINAL_LENGTH, file.size("context_length")),
+        "original_max_position_embeddings": file.length(_ORIGINAL_LENGTH, file.length("context_length")),
         "attention_factor": file.number("rope.scaling.attn_factor", 1.0),
     }
 
@@ -67,7 +67,7 @@ def _yarn(file: Hyperparameters, factor: float, truncates: bool) -> dict[str, An
     return {
         "rope_type": "yarn",
         "factor": factor,
-        "original_max_position_embeddings": file.size(_ORIGINAL_LENGTH, file.size("context_length")),
+        "original_max_position_embeddings": file.length(_ORIGINAL_LENGTH, file.length("context_length")),
         "beta_fast": file.number("rope.scaling.yarn_beta_fast", 32),
         "beta_slow": file.number("rope.scaling.yarn_beta_slow", 1),
         "truncate": file.flag("rope.scaling.yarn_truncate", truncates),

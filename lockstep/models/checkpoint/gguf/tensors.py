@@ -60,11 +60,11 @@ def _separate_factors(
 
 def _unstack(name: str, tensor: GgmlTensor, factors: list[float] | None) -> Iterator[tuple[GgmlTensor, float]]:
     """A stack gives a tensor for each expert, since its gates and its values may be of different types."""
-    _check_type(name, tensor)
     is_stack = name.endswith(("_exps.weight", "_exps.bias"))
     if is_stack and (len(tensor.shape) == 1 or tensor.shape[0] > MAX_EXPERTS):
         raise CheckpointError(f"tensor {name} has the shape {list(tensor.shape)}, so it is no stack of experts")
     parts = tensor.unbind() if is_stack else [tensor]
+    _check_type(name, parts[0])
     if factors is not None and len(factors) != len(parts):
         raise CheckpointError(f"tensor {name} needs {len(parts)} scales, but has {len(factors)}")
     return zip(parts, factors or [1.0] * len(parts), strict=True)
