@@ -1,15 +1,17 @@
 """Takes the CUDA branch of every compiled path on fake tensors, and prints what Inductor makes of it as JSON.
 
-The model is one block of an 8B shape. Nothing is allocated or launched, but the step's kernels, Inductor's own
-included, are compiled for an H100.
+The model is one block of an 8B shape. Nothing is allocated or launched. With --compile it traces only the engine's
+steps, and compiles their kernels for an H100, Inductor's own included.
 """
 
 from bench.triton_resources import TARGETS, AbsentGPU  # It turns the interpreter off, so it comes first.
 
 # isort: split
 import ctypes
+import gc
 import json
 import re
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,7 +38,7 @@ from lockstep.models.families import read_architecture
 from lockstep.models.layers.builder import Storage
 from lockstep.models.state import CacheSize, CacheTensors
 from lockstep.torchtune.decoder import TransformerDecoder
-from tests.kernels.triton_step import Written
+from tests.kernels.triton_step import Written, translate_each_kernel_once
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 CONFIG = read_architecture(SHAPES["8B"] | {"num_hidden_layers": 1}).config
@@ -142,14 +144,14 @@ def describe(code):
     }
 
 
-def trace_step(storage, mode):
+def trace_step(storage, mode, compiles):
     model = Decoder(CONFIG, storage)
     cache = CacheTensors(model.states, CacheSize(dict.fromkeys(model.states, 1024), 0, 32, 32), torch.bfloat16)
     step = Step(model, cache, AdapterBank(model, Room(8, 64)))
     assert step.cache.groups()[0][0].shape == CACHE_SHAPE
     inputs = on_a_fake_gpu(step, Buffers(EXAMPLE_SIZE, CPU).tensors)
     code = first_graph(lambda: compile_step(step, mode, lambda: None)(*inputs))
-    return describe(code) | {"compiled": compile_kernels(code)}
+    return describe(code) | {"compiled": compile_kernels(code) if compiles else None}
 
 
 def trace_torchtune_step():
@@ -169,12 +171,15 @@ def trace_package():
 
 
 if __name__ == "__main__":
+    compiles = sys.argv[1:] == ["--compile"]
+    gc.set_threshold(20_000)
+    translate_each_kernel_once()
     with ExitStack() as stack:
         pretend_to_have_a_gpu(stack)
         traces = {
-            "bf16": trace_step(BF16, "reduce-overhead"),
-            "quantized": trace_step(QUANTIZED, "max-autotune"),
-            "torchtune": trace_torchtune_step(),
-            "package": trace_package(),
+            "bf16": trace_step(BF16, "reduce-overhead", compiles),
+            "quantized": trace_step(QUANTIZED, "max-autotune", compiles),
         }
+        if not compiles:
+            traces |= {"torchtune": trace_torchtune_step(), "package": trace_package()}
     print(json.dumps(traces))

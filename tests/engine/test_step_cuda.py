@@ -24,14 +24,18 @@ EVERY_STEP = {"prepare", "attend", "turn", "survey", "narrow", "collect", "settl
 EVERY_STEP |= {"embed", "stage", "product"}
 
 
-@pytest.fixture(scope="module")
-def traces(pytestconfig):
+def trace(root, *flags):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.engine.cuda_tracing"], cwd=pytestconfig.rootpath, capture_output=True, text=True,
+        [sys.executable, "-m", "tests.engine.cuda_tracing", *flags], cwd=root, capture_output=True, text=True,
         env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"},
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def traces(pytestconfig):
+    return trace(pytestconfig.rootpath)
 
 
 @pytest.mark.parametrize("path", ["bf16", "quantized", "torchtune", "package"])
@@ -44,9 +48,11 @@ def test_the_cuda_branch_is_one_graph_that_reads_nothing_back_and_gives_float32_
     assert found["logit_types"] == ["float32"]
 
 
-@pytest.mark.parametrize("weights", ["bf16", "quantized"])
-def test_every_kernel_of_the_traced_step_compiles_for_an_h100(traces, weights):
-    assert traces[weights]["compiled"] == traces[weights]["launches"]
+@pytest.mark.builds
+def test_every_kernel_of_the_traced_step_compiles_for_an_h100(pytestconfig):
+    traces = trace(pytestconfig.rootpath, "--compile")
+    for weights in "bf16", "quantized":
+        assert traces[weights]["compiled"] == traces[weights]["launches"]
 
 
 def test_auto_takes_the_reference_if_triton_cannot_reach_the_gpu(monkeypatch):

@@ -72,6 +72,21 @@ class Written(BaseException):
     """Stops Inductor before it loads its code, which only a GPU could."""
 
 
+def translate_each_kernel_once():
+    """To see what a launch writes, PyTorch translates its kernel anew in each pass over a graph."""
+    from torch._higher_order_ops import triton_kernel_wrap
+    from triton.compiler import code_generator
+
+    generate, translate, translated = triton_kernel_wrap.generate_ttir, code_generator.ast_to_ttir, {}
+
+    def remembered(kernel, source, *, context, **options):
+        if (key := source.hash()) not in translated:  # A module lasts only as long as its context.
+            translated[key] = translate(kernel, source, context=context, **options), context
+        return translated[key][0]
+
+    triton_kernel_wrap.generate_ttir = mock.patch.object(code_generator, "ast_to_ttir", remembered)(generate)
+
+
 @contextlib.contextmanager
 def inspecting_instead_of_loading(inspect):
     from triton.compiler.compiler import make_backend
@@ -109,6 +124,7 @@ def trace_without_a_gpu():
         raise Written
 
     triton.runtime.driver.set_active(AbsentGPU(TARGETS["sm_90"]))
+    translate_each_kernel_once()
     with inspecting_instead_of_loading(inspect):
         torch.compile(Step(), fullgraph=True)(*dynamic(step_inputs(5)))
     found["exported_from"] = [int(limits.lower) for limits in export_step().range_constraints.values()]
