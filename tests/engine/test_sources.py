@@ -37,7 +37,8 @@ def test_the_live_dtype_holds_whatever_the_config_says(load, tiny, tied):
 
 
 def test_a_tied_live_model_in_aot_mode(load, tiny):
-    checkpoint = tiny(tie_word_embeddings=True)
+    checkpoint = tiny("gemma2")  # test_step_modes.py builds its package too.
+    assert checkpoint.model.lm_head.weight is checkpoint.model.model.embed_tokens.weight
     out = load(checkpoint.model, compile="aot").generate(PROMPT, seeded())
     assert out.token_ids == load(checkpoint).generate(PROMPT, seeded()).token_ids
     assert_near(out.logprobs, logprobs_of(checkpoint.model, PROMPT, out.token_ids))

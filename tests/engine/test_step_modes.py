@@ -1,8 +1,11 @@
 """The compile modes. Compiling is slow, so the tests share one package, which the first of them builds."""
 
 import gc
+import shutil
 import subprocess
 import warnings
+from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -12,11 +15,12 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lockstep import BuildError, Engine, SamplingParams
-from lockstep.engine.runner.package import Recipe
+from lockstep.engine.runner.package import Recipe, load_package_runner
 from lockstep.engine.runner.step import Step
 from lockstep.engine.runner.traced import with_own_code
 from lockstep.kernels.cpu import loading
 from lockstep.kernels.library import call
+from lockstep.support.store import cache_folder
 from tests.engine.support import cache_state
 
 TRACED_MODES = ["default", "reduce-overhead", "max-autotune"]
@@ -57,12 +61,22 @@ def eager_results(tiny):
         return varied_calls(engine)
 
 
+@contextmanager
+def without_packages(folder):
+    """An empty cache. What is built there is copied to the user's, where the tests of other files will find it."""
+    loading.load_kernels()  # These two come from the user's cache, which saves building them again.
+    load_package_runner(cache_folder())
+    yield
+    for package in cache_folder(folder).glob("*.pt2"):
+        if not any(cache_folder().glob(f"{package.name.partition('.')[0]}.*.pt2")):
+            shutil.copy(package, cache_folder())
+
+
 @pytest.fixture(scope="module")
 def first_start(tiny, tmp_path_factory):
     """What an "aot" engine did on an empty cache."""
-    loading.load_kernels()  # From the user's cache, which saves building them again.
     folder = tmp_path_factory.mktemp("cache")
-    with open_engine(tiny(), "aot", cache_dir=folder) as engine:
+    with without_packages(folder), open_engine(tiny(), "aot", cache_dir=folder) as engine:
         return SimpleNamespace(folder=folder, stats=engine.stats())
 
 
@@ -107,9 +121,8 @@ def test_one_traced_graph_gives_the_bits_of_eager_at_every_size(tiny, eager_resu
 
 @pytest.mark.parametrize(("family", "mode"), [("lfm2", "aot"), ("lfm2", "default"), ("gemma2", "aot")])
 def test_a_step_with_several_kinds_of_state_gives_the_bits_of_eager(tiny, tmp_path, family, mode):
-    loading.load_kernels()
-    options = {"prefill_chunk": 32, "cache_dir": tmp_path}
-    with open_engine(tiny(family), mode, **options) as engine, open_engine(tiny(family), "eager", **options) as eager:
+    load = partial(open_engine, tiny(family), prefill_chunk=32, cache_dir=tmp_path)
+    with without_packages(tmp_path), load(mode) as engine, load("eager") as eager:
         assert varied_calls(engine) == varied_calls(eager)
         assert (engine.stats()["compile"], engine.stats()["compilations"]) == (mode, 1)
 
