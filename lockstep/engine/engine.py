@@ -17,6 +17,7 @@ from lockstep.engine import calls
 from lockstep.engine.adapters import check_adapter_name
 from lockstep.engine.api.options import LoadOptions
 from lockstep.engine.api.params import SamplingParams
+from lockstep.engine.api.recommended import recommended_params
 from lockstep.engine.api.requests import Framing, Prompt, Request, Text, check_request, encode_prompt
 from lockstep.engine.api.results import Completion, Perplexity, Score
 from lockstep.engine.api.streams import AsyncStream, Stream
@@ -231,6 +232,10 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Later requests reuse nothing from earlier ones."""
         self._worker.run([Call(cache.forget_prefixes, width=0) for cache in self._runtime.caches])
+
+    def recommended_params(self, **overrides: Any) -> SamplingParams:
+        """The settings in the model's generation_config.json, with `overrides` in place of some."""
+        return recommended_params(self._open().generation_config, overrides)
 
     @property
     def tokenizer(self) -> Tokenizer | None:

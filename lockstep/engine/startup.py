@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import torch
 
@@ -46,6 +47,8 @@ from lockstep.support.progress import showing_progress
 
 @dataclass(frozen=True)
 class Started:
+    """All that a loaded engine holds."""
+
     name: str
     commit: str | None
     tokenizer_name: str | None
@@ -53,6 +56,7 @@ class Started:
     worker: Worker
     steps: list[CompiledStep]  # The model's comes first, and then the draft model's.
     architecture: Architecture
+    generation_config: dict[str, Any]
     cache_dtype: str
     threads: int
     token: Token = field(repr=False)  # Adapters come from the hub with it too.
@@ -129,6 +133,7 @@ def _start(
         worker=worker,
         steps=steps,
         architecture=architecture,
+        generation_config=sources.model.checkpoint.generation_config(),
         cache_dtype=_cache_dtype(options.cache_dtype, model),
         threads=threads,
         token=options.token,

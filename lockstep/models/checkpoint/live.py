@@ -29,7 +29,7 @@ class LiveCheckpoint(Checkpoint):
         self.name, self.metadata = self._origin or type(model).__name__, {}
         self.config = json.loads(model.config.to_json_string())  # This is what `save_pretrained` would write.
         generation = getattr(model, "generation_config", None)
-        self._generation_config = generation.to_dict() if generation else {}
+        self._generation_config = generation.to_diff_dict() if generation else {}
         # `torch.compile` adds a level to the names of whatever it wraps.
         state = {name.replace("_orig_mod.", ""): value for name, value in model.state_dict().items()}
         self._tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
