@@ -88,7 +88,7 @@ class Decoder(nn.Module):
     def begin(
         self, inputs: StepInputs[Tensor], cache: Sequence[Group], mask: Tensor | None, adapters: Adapters | None = None
     ) -> tuple[Tensor, Context]:
-        """What the first block is given."""
+        """Embed the tokens, and gather the context. The two are what the first block is given."""
         context, x = self._context(inputs, cache, mask, adapters), self.embedding(inputs.ids, adapters=adapters)
         for table, positions in zip(self.positions, (inputs.positions, inputs.second_positions), strict=False):
             x = table(positions, residual=x, adapters=adapters)
@@ -111,7 +111,7 @@ class Decoder(nn.Module):
     def attention_weights(
         self, inputs: StepInputs[Tensor], cache: Sequence[Group], hidden: Tensor, adapters: Adapters | None = None
     ) -> Tensor:
-        """`[attention layers, heads, keys]` for one token that is in the cache, from its `hidden` states."""
+        """The weights `[attention layers, heads, keys]` of one token in the cache, from its `hidden` states."""
         context = self._context(inputs, cache, None, adapters)
         weights = [
             block.mixer.weights(hidden[number, None], block.mixer_norm, context)
@@ -130,7 +130,7 @@ class Decoder(nn.Module):
 
 
 def build_decoder(config: DecoderConfig, storage: Storage, shard: Shard) -> Decoder:
-    """`Decoder(...)`, but if the model cannot be split in this way, the error lists the ways in which it can."""
+    """Make a `Decoder`. If the model cannot be split in this way, the error lists the ways in which it can."""
     try:
         return Decoder(config, storage, shard)
     except SplitError as error:

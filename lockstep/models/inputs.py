@@ -21,8 +21,8 @@ class Size(NamedTuple):
 
 
 class Field(NamedTuple):
-    rows: str  # The field of `Size` that counts this input's rows.
-    filler: tuple[float, ...]  # A row that changes nothing. An input with one value in a row is a vector.
+    rows: str  # This names the field of `Size` that counts the input's rows.
+    filler: tuple[float, ...]  # This row changes nothing. If it has one value, the input is a vector.
     dtype: torch.dtype = torch.int64
 
     def shape(self, size: Size) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ def architecture_of(checkpoint: Checkpoint, max_seq_len: int | None = None) -> A
 
 
 def _are_equal(checkpoint: Checkpoint, table: str, head: str) -> bool:
-    """A quantised checkpoint stores a tied matrix once, so there two matrices are never equal."""
+    """Whether the two have the same values. A saved folder stores a tied matrix once, so there they never do."""
     return table in checkpoint and head in checkpoint and torch.equal(checkpoint.read(table), checkpoint.read(head))
 
 

@@ -32,8 +32,8 @@ def load_decoder(
 
 
 def run_transfers(transfers: list[Transfer], threads: int, description: str | None = None) -> None:
-    """With a `description` it shows its progress."""
-    # A tensor to a thread: these are many small operations, whose barriers would stall on a busy machine.
+    """Fill the weights and pack them. If there is a `description`, progress is shown under that name."""
+    # Each thread takes whole tensors. Sharing each of the many small operations would stall on a busy machine.
     with ThreadPoolExecutor(threads, initializer=set_torch_threads, initargs=(1,)) as pool:
         done = pool.map(Transfer.run, transfers)
         list(track(done, len(transfers), description) if description else done)

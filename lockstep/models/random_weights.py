@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lockstep.kernels.formats.matrix import Matrix
 from lockstep.kernels.formats.quantized import OWN_SCHEMES, SCHEMES
+from lockstep.models.checkpoint.fp8 import WIDE_TYPES
 from lockstep.models.checkpoint.source import Checkpoint, Entry
 from lockstep.models.config import Architecture, StoredTensor
 from lockstep.models.decoder import Decoder
@@ -16,8 +17,6 @@ from lockstep.models.layers.builder import Storage
 from lockstep.models.saved_formats import saved_metadata
 from lockstep.models.storage import choose_storage
 from lockstep.models.transfers import CODES, SCALES, shape_of, transpose
-
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 def stored_shapes(architecture: Architecture) -> dict[StoredTensor, tuple[int, ...]]:
@@ -31,7 +30,7 @@ def stored_shapes(architecture: Architecture) -> dict[StoredTensor, tuple[int, .
 
 
 class RandomCheckpoint(Checkpoint):
-    """Weights in the config's dtype, or else bfloat16. They are made on `device`, and are the same on any.
+    """Its weights have the config's dtype, or else bfloat16. They are made on `device`, and are the same on any.
 
     Drawing billions of numbers would take minutes. So each tensor has a short run of them, and its row r starts
     r places into that run. With `weights` of int8, int6 or int4 the checkpoint passes for a quantised one, which saves
@@ -41,9 +40,9 @@ class RandomCheckpoint(Checkpoint):
     def __init__(self, config: dict[str, Any], device: torch.device, weights: str = "exact") -> None:
         self.name, self.config, self.metadata = "random weights", config, {}
         architecture = read_architecture(config)
-        dtype = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16)
+        dtype = WIDE_TYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16)
         self.entries: dict[str, Entry] = {}
-        self._spreads: dict[str, tuple[float, float]] = {}  # Each tensor's mean and standard deviation.
+        self._spreads: dict[str, tuple[float, float]] = {}  # It has each tensor's mean and standard deviation.
         for stored, shape in stored_shapes(architecture).items():
             name = stored.names[0]
             self.entries[name] = Entry(shape, dtype)

@@ -15,7 +15,7 @@ QUANTIZED_WEIGHTS = tuple(_FINER)
 
 
 def recipe(weights: str, config: DecoderConfig, sizes: Mapping[StoredTensor, int]) -> dict[StoredTensor, str]:
-    """`sizes` counts the weights of each matrix. The embedding and the output layer always get a finer format."""
+    """The format of each matrix, whose weights `sizes` counts. The embedding and output layer get a finer one."""
     in_blocks = [stored for stored in sizes if stored.parts[0].startswith("blocks.")]
     finer, share = _FINER[weights]
     # GPT-2's layer norm gives the output layer huge inputs. Six bits there would cost more than all the blocks do.
@@ -31,7 +31,7 @@ def recipe(weights: str, config: DecoderConfig, sizes: Mapping[StoredTensor, int
 
 
 def _most_sensitive_first(matrices: list[StoredTensor], with_values: tuple[str, ...]) -> Iterator[list[StoredTensor]]:
-    """Attention's values, the feed-forwards' outputs from both ends of the model inwards, and attention's outputs."""
+    """The order is attention's values, the feed-forwards' outputs from both ends inwards, and attention's outputs."""
 
     def by_block(*roles: str) -> dict[int, list[StoredTensor]]:
         found = defaultdict[int, list[StoredTensor]](list)

@@ -24,13 +24,13 @@ def is_saved(checkpoint: Checkpoint) -> bool:
 
 
 def saved_metadata(weights: str, formats: Mapping[str, str]) -> dict[str, str]:
-    """`formats` has the name of each quantised tensor."""
+    """The metadata for a folder that is saved as `weights`. `formats` maps each quantised tensor to its format."""
     exceptions = {name: format for name, format in sorted(formats.items()) if format != weights}
     return {_VERSION: "2", _WEIGHTS: weights, _FORMATS: json.dumps(exceptions)}
 
 
 def read_saved_formats(checkpoint: Checkpoint, names: Mapping[StoredTensor, str]) -> Saved | None:
-    """`names` has the name of each matrix in this checkpoint. The result is None unless Lockstep saved it."""
+    """The formats of a folder that Lockstep saved, or None for any other. `names` has each matrix's name in it."""
     if not is_saved(checkpoint):
         return None
     version, weights = checkpoint.metadata[_VERSION], checkpoint.metadata.get(_WEIGHTS, "")

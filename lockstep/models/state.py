@@ -59,8 +59,8 @@ State = PagedState | RecurrentState
 class CacheSize(NamedTuple):
     pages: Mapping[PagedState, int]
     snapshots: int
-    tables: int  # So many sequences can be in one step.
-    table_width: int  # So many pages can be in one sequence.
+    tables: int  # This is the most sequences that one step can hold.
+    table_width: int  # This is the most pages that one sequence can have.
 
 
 class CacheTensors(nn.Module):

@@ -102,17 +102,17 @@ class Transfer:
         return entry.dtype == matrix.data.dtype and entry.format is None and not self.stored.transposed
 
     def read_floats(self, number: int) -> Tensor:
-        """All of the matrix that is the part of this `number`, as `[outputs, inputs]`."""
+        """Read all of the matrix `self.parts[number]`, as `[outputs, inputs]`."""
         index, pick = self._locate(number, range(self.parts[number].shape[0]))
         return pick(self._floats(index, slice(None)))
 
     def stored_rows(self, number: int) -> Tensor:
-        """Which rows of the stored matrix that part has. Those of a stack are counted through."""
+        """The stored matrix's rows that belong to `self.parts[number]`. A stack's are numbered as if it were flat."""
         index, pick = self._locate(number, range(self.parts[number].shape[0]))
         return pick(torch.arange(math.prod(self.shape[:-1])).view(self.shape[:-1])[index])
 
     def _read(self, number: int, rows: range) -> Tensor | Quantized:
-        """Some `rows` of the part of this `number`, in the form that its target takes."""
+        """Read some `rows` of `self.parts[number]`, in the form that its target takes."""
         part, (index, pick) = self.parts[number], self._locate(number, rows)
         if not isinstance(matrix := part.target, Matrix):
             return pick(self.tensors.read(self.name, index))
@@ -122,7 +122,8 @@ class Transfer:
             lead = columns.start % scheme.unit
             spans = scheme.spans(columns.start - lead, columns.stop).items()
             saved = Quantized(*(pick(self.tensors.read(f"{self.name}.{kind}", (*index, span))) for kind, span in spans))
-            self._check_scales(saved.scales)
+            if not self.tensors.checksums:  # The scales were finite when they were saved.
+                self._check_scales(saved.scales)
             if not lead:
                 return saved
             values = dequantize(saved, scheme, lead + matrix.columns)[:, lead:]

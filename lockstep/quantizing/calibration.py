@@ -29,7 +29,7 @@ _TOKENS_PER_INPUT = 2
 
 @torch.inference_mode(False)
 def calibrate_parts(checkpoint: Checkpoint, weights: str, tokens: Tensor) -> Rounded:
-    """The parts that `tokens` `[sequences, length]` pass through. Tables that are only looked up are not among them."""
+    """Round the parts that multiply `tokens` `[sequences, length]`. Tables that are only looked up are left out."""
     sweep = Sweep(checkpoint, weights)
     calibration, model = _Calibration(sweep), sweep.model
     for module in model.modules():

@@ -24,8 +24,8 @@ from lockstep.support.sizes import divide_up
 # A share of the mean second moment is added to each, which keeps the rounding from fitting the sample's accidents.
 # The share is the first of these, plus the second times the number of columns for each token.
 _DAMPING, _DAMPING_FOR_WIDTH = 0.02, 0.2
-_LEAST_ROWS, _MOST_ROWS = 1024, 4096  # One thread rounds about so many rows together.
-_BAND = 512  # So many columns go into one product.
+_LEAST_ROWS, _MOST_ROWS = 1024, 4096  # These bound the rows that one thread rounds together.
+_BAND = 512  # The second moments are computed for this many columns at a time.
 
 
 class Feedback:
@@ -43,7 +43,7 @@ class Feedback:
         self._carry = factor.div_(factor.diagonal().clone())
 
     def quantize(self, weights: Tensor, format: str, name: str) -> Quantized:
-        """The scales are those of plain rounding, and only the codes differ."""
+        """Round `weights` `[rows, columns]`. The scales are those of plain rounding, and only the codes differ."""
         scales = quantize(weights, format, name, self._backend).scales
         # Each thread takes some rows. Sharing each of the many small operations would stall on a busy machine.
         rows = min(max(_LEAST_ROWS, divide_up(len(weights), usable_cores())), _MOST_ROWS)
@@ -74,7 +74,7 @@ class Feedback:
 
 
 def _rotated(values: Tensor) -> Tensor:
-    """One product is far quicker than `rotate`, whose very bits are not needed here."""
+    """Pad and rotate `values`. One product is far quicker than `rotate`, whose exact bits are not needed here."""
     if padding := -values.shape[1] % ROTATION:
         values = functional.pad(values, (0, padding))
     return (
@@ -84,7 +84,7 @@ def _rotated(values: Tensor) -> Tensor:
 
 
 def _second_moments(x: Tensor) -> Tensor:
-    """`x.T @ x` for the rotated inputs. It is symmetric, so only half of it is computed."""
+    """The matrix `x.T @ x` of the rotated inputs. It is symmetric, so only half of it is computed."""
     x = _rotated(x)
     moments = x.new_empty(x.shape[1], x.shape[1])
     for start in range(0, len(moments), _BAND):

@@ -18,12 +18,12 @@ from lockstep.text.tokenizer import Tokenizer, load_tokenizer
 
 LENGTH, SEQUENCES, HELD_OUT = 256, 32, 4  # The last counts the sequences that calibration does not see.
 _LEAST_LENGTH = 16
-_AT_ONCE = 18  # So many sequences are written side by side.
-_CHARACTERS_READ, _LEAST_TOKENS = 1 << 22, 512  # Only so much of a text is used, however long it is.
+_AT_ONCE = 18  # The engine writes this many sequences side by side.
+_CHARACTERS_READ, _LEAST_TOKENS = 1 << 22, 512  # A longer text is cut, and a shorter one is refused.
 
 
 class Samples(NamedTuple):
-    """Each is `[sequences, length]`."""
+    """Both are token ids of the shape `[sequences, length]`."""
 
     calibration: Tensor
     held_out: Tensor

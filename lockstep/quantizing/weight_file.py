@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -16,7 +17,7 @@ from lockstep.support.files import read_json
 def write_weight_file(folder: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     """`folder` must have its config.json already, since the file keeps a copy of that."""
     path, config = folder / "model.safetensors", json.dumps(read_json(folder / "config.json"))
-    checksums = {name: tensor_checksum(tensor) for name, tensor in tensors.items()}
+    checksums = {name: tensor_checksum(partial(tensors.__getitem__, name)) for name in tensors}
     checksums[SAVED_CONFIG] = text_checksum(config)
     try:
         save_file(tensors, path, metadata | {SAVED_CONFIG: config, CHECKSUMS: json.dumps(checksums)})

@@ -25,7 +25,7 @@ class Tokenizer:
         self._dialects: dict[ChatTemplate, Dialect] = {}
         self._bytes: dict[tuple[int, bool], bytes] = {}
         self.vocab_size = vocabulary.size
-        # The special tokens that `encode` puts before and after a text.
+        # `encode` puts these special tokens before and after a text.
         self.prefix, self.suffix = tuple(vocabulary.prefix), tuple(vocabulary.suffix)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -33,7 +33,7 @@ class Tokenizer:
         return [*self.prefix, *ids, *self.suffix] if add_special_tokens else ids
 
     def encode_prompt(self, text: str) -> list[int]:
-        """`encode`, except that a text which spells out its BOS does not get a second one."""
+        """Encode as `encode` does, except that a text which spells out its BOS does not get a second one."""
         return [*self._encode_open_ended(_checked(text)), *self.suffix]
 
     def encode_continuation(self, text: str) -> list[int]:
@@ -80,7 +80,7 @@ class Tokenizer:
         return joined[:split], joined[split:]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        """Ids beyond the vocabulary decode to nothing, and bytes that are not UTF-8 to U+FFFD."""
+        """The text of `ids`. Those beyond the vocabulary give nothing, and bytes that are not UTF-8 give U+FFFD."""
         shown = filter(self.is_text if skip_special_tokens else self._exists, map(int, ids))
         data = b"".join(self.token_bytes(token_id, first=index == 0) for index, token_id in enumerate(shown))
         return data.decode(errors="replace")
@@ -102,7 +102,7 @@ class Tokenizer:
 
     @property
     def eos_token_id(self) -> int | None:
-        """A model may have other end tokens too. `stats()["eos_token_ids"]` has them all."""
+        """The tokenizer's own end token. A model may have others too, and `stats()["eos_token_ids"]` has them all."""
         return self._role_id("eos_token")
 
     @property

@@ -55,7 +55,7 @@ ADAPTER = {r"adapter_config\.json:(lora_alpha|alpha_pattern|use_rslora)": SCORES
 LATE_ERRORS = {
     "overflow": r"FloatingPointError: the model's logits hold NaN or infinity",
     "length": r"PromptTooLongError: ",
-    "tokens": r"CheckpointError: .* is not a valid tokenizer",
+    "tokens": r"CheckpointError: .* is not a valid tokenizer|ValueError: this checkpoint has no tokenizer",
     "chat": r"(Value|Checkpoint)Error: .*chat template",
 }
 # An error at load is one line that names the file or the field. `{}` stands for the folder.
@@ -103,7 +103,7 @@ def assert_safe(child, folder, options, exemptions, seeds):
     assert failed in ([], ["chat"]), undamaged  # Not every model has a chat template.
     faults, counts = [], Counter()
     for seed in seeds:
-        random = Random(f"{folder.name} {seed}")
+        random = Random(f"{folder.name}, {seed}")
         [path] = random.choices(files, [1 if path.name.startswith(("generation", "added")) else 4 for path in files])
         data = path.read_bytes()
         harm = Harm("delete it", None, frozenset(["missing"])) if random.random() < 0.02 else harms[path](random, data)

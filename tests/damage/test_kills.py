@@ -37,8 +37,9 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def calibrated(model, tmp_path_factory):
+    """It is written in this process, since the forked ones share the seeds of their hash tables."""
     target = tmp_path_factory.mktemp("unbroken")
-    assert not run(model, target, ["--calibrate"])
+    save_quantized(model, target, calibrate=True)
     return contents(target)
 
 

@@ -18,8 +18,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 
 @pytest.fixture
-def saved(tiny, tmp_path):
-    save_quantized(tiny(vocab_size=1200).folder, tmp_path)  # Its tables fill two of the checksum's rows, and a rest.
+def saved(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("lockstep.models.checkpoint.checksums._ROWS_AT_ONCE", 2)
+    save_quantized(tiny(vocab_size=1600).folder, tmp_path)  # Its tables fill three of the checksum's rows, and a rest.
     return tmp_path
 
 
@@ -41,7 +42,7 @@ def test_the_checksums_are_those_that_the_documentation_defines(saved):
     assert json.loads(metadata["lockstep_config"]) == json.loads((saved / "config.json").read_bytes())
 
 
-@pytest.mark.parametrize("row", [0, 600, 1199])
+@pytest.mark.parametrize("row", [0, 600, 1599])
 def test_one_flipped_bit_is_refused_unless_the_folder_is_from_before_checksums(saved, row):
     (tensors, metadata), expected = read(saved), load_model(saved)(TOKENS)
     tensors["lm_head.weight.codes"][row, 5] ^= 64

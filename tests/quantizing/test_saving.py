@@ -11,7 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from lockstep import Engine, load_model, save_quantized
+from lockstep import Chat, Engine, load_model, save_quantized
+from lockstep.models.checkpoint.folder import open_folder
 from lockstep.quantizing import weight_file
 from tests.checkpoints import FAMILIES, write_tiny_glm
 
@@ -56,6 +57,18 @@ def test_the_tokenizer_comes_along(tiny, saved):
     chat, options = [{"role": "user", "content": "The sea"}], {"compile": "eager", "threads": 1, "device": "cpu"}
     with Engine.load(saved, **options) as engine, Engine.load(tiny().folder, weights="int4", **options) as original:
         assert engine.score(chat, " is cold") == original.score(chat, " is cold")
+
+
+@pytest.mark.parametrize("is_replacement", [False, True])
+def test_a_template_for_tools_comes_along(tiny, tmp_path, is_replacement):
+    source = shutil.copytree(tiny().folder, tmp_path / "source")
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools | length }} tool")
+    (source / "chat_template.jinja").write_text("no tools")
+    model, tokenizer = (tiny().folder, source) if is_replacement else (source, None)
+    save_quantized(model, tmp_path / "out", tokenizer=tokenizer)
+    chat = Chat([{"role": "user", "content": "?"}], tools=[{"type": "function", "function": {"name": "f"}}])
+    assert open_folder(tmp_path / "out").tokenizer().render_chat(chat) == "1 tool"
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

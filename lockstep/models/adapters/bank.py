@@ -22,7 +22,7 @@ class Room(NamedTuple):
 
 
 class AdapterBank(nn.Module):
-    """It starts without memory. On a CPU its slots are address space until they are written.
+    """A slot for each adapter. It starts without memory, and on a CPU a slot takes none until it is written.
 
     The Triton kernels follow addresses, so for them each adapter is a tensor of its own, made when it is loaded.
     """
@@ -73,7 +73,7 @@ class AdapterBank(nn.Module):
 
 
 def _most_bytes(model: Decoder, rank: int) -> int:
-    """No adapter of this rank takes more, even in float32 and on every part."""
+    """The size of a slot. No adapter of this rank takes more, even in float32 and on every part."""
     parts = (part for name, part in model.parts.items() if part.attribute == "matrix" and ".experts." not in name)
     numbers = 0
     for site, terms in (Counter(part.owner for part in parts) | Counter([model.head])).items():

@@ -52,7 +52,10 @@ class Fitted:
     copies: list[tuple[str, _Place, Tensor]]  # These are the base weights that were saved with it.
 
     def check_copies(self) -> None:
-        """PEFT would load them over the model's own. This reads the weights, so no update may be running."""
+        """Refuse copies that are not the model's weights, since PEFT would load them over those.
+
+        This reads the weights, so no update may be running.
+        """
         for module, place, copy in self.copies:
             verdicts = [int(_differs(place.site.matrix, copy[place.part.first_row :]))]
             if self.is_split:
@@ -160,7 +163,7 @@ def _terms(site: Site, shares: list[_Share]) -> Iterator[tuple[Term, Tensor]]:
 
 
 def _number_type(values: Tensor, base: Matrix) -> torch.dtype:
-    """Decoding reads them for every token, so they take 16 bits if that loses nothing, or less than `base` has lost."""
+    """The type for an adapter's factors. They take 16 bits if that loses nothing, or less than `base` has lost."""
     if base.backend == "triton":
         return torch.float32
     errors = {dtype: float((values.to(dtype) - values).abs().max()) for dtype in (torch.bfloat16, torch.float16)}

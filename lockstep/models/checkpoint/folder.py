@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,10 @@ class FolderCheckpoint(Checkpoint):
         self._fp8 = Fp8Weights({name: entry for file in files for name, entry in file.entries.items()}, self.config)
         self.entries = mxfp4.widened_entries(self._fp8.entries)
         self._files = {tensor_name: file for file in files for tensor_name in file.entries}
-        self._checksums = read_checksums(name, self.metadata)
-        if self._checksums is not None:
+        self.checksums = read_checksums(name, self.metadata)
+        if self.checksums is not None:
             saved_config = self.metadata.get(SAVED_CONFIG, "")
-            if text_checksum(saved_config) != self._checksums.get(SAVED_CONFIG):
+            if text_checksum(saved_config) != self.checksums.get(SAVED_CONFIG):
                 raise CheckpointError(f"{files[0].path} is damaged: {SAVED_CONFIG} does not match its checksum")
             check_edits(name, json.loads(saved_config), self.config)
 
@@ -54,7 +55,7 @@ class FolderCheckpoint(Checkpoint):
         return load_tokenizer(self.folder, self.config)
 
     def verify(self, tensor_name: str) -> None:
-        if self._checksums is not None and tensor_checksum(self.read(tensor_name)) != self._checksums.get(tensor_name):
+        if self.checksums and tensor_checksum(partial(self.read, tensor_name)) != self.checksums.get(tensor_name):
             path = self._files[tensor_name].path
             raise CheckpointError(f"{path} is damaged: tensor {tensor_name} does not match its checksum")
 

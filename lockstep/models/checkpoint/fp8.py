@@ -20,7 +20,7 @@ from lockstep.support.errors import CheckpointError
 from lockstep.support.sizes import divide_up
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_WIDE = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+WIDE_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # One of these follows a matrix's name. Despite its spelling, the first is a multiplier like the others.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale")
 # Lockstep rounds neither activations nor cached keys to FP8, and symmetric formats have zero points of 0.
@@ -30,7 +30,7 @@ _NEEDLESS = re.compile(r".*[._]((activation|input|output|q|k|v|kv|prob)_scale(_u
 class _Scales(NamedTuple):
     name: str
     tile: Tile
-    grid: tuple[int, ...]  # The shape `[*experts, row tiles, column tiles]`, whatever shape they are stored in.
+    grid: tuple[int, ...]  # This is `[*experts, row tiles, column tiles]`, whatever shape they are stored in.
 
 
 class Fp8Weights:
@@ -48,7 +48,7 @@ class Fp8Weights:
             self.entries |= {name: Entry(stored[name].shape, dtype) for name in matrices}
 
     def read(self, read_stored: Read, name: str, index: tuple[slice, ...]) -> Tensor:
-        """`tensor[index]`, of which only that part is read. A tensor that is not FP8 comes as it is stored."""
+        """Read `tensor[index]`, and no more of it. A tensor that is not FP8 comes as it is stored."""
         values = read_stored(name, index)
         if name not in self._scales:
             return values
@@ -67,12 +67,12 @@ def _is_matrix(name: str, entry: Entry) -> bool:
 
 
 def _find_scales(name: str, stored: Mapping[str, Entry], declared: list[Tile]) -> _Scales:
-    """The scales of a matrix. Their shape tells which tiles it has."""
+    """Find the scales of a matrix. Their shape tells which tiles it has."""
     found = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in stored), None)
     if found is None:
         raise CheckpointError(f"tensor {name} is FP8, but the checkpoint has no {name}_scale_inv or {name}_scale")
     shape, dtype, _ = stored[found]
-    if dtype not in _WIDE.values():
+    if dtype not in WIDE_TYPES.values():
         raise CheckpointError(f"tensor {found} is {dtype}, but scales must be floats of 16 or 32 bits")
     *experts, rows, columns = stored[name].shape
     tiles = [(rows, columns), (1, columns), *declared]
@@ -98,7 +98,7 @@ def _is_spelling(shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
 def _model_dtype(config: dict[str, Any], entries: Mapping[str, Entry]) -> torch.dtype:
     """The type that the config names, or else that of the largest tensor that was left wide."""
     for level in config, config.get("text_config") or {}:
-        if named := _WIDE.get(str(level.get("dtype") or level.get("torch_dtype"))):
+        if named := WIDE_TYPES.get(str(level.get("dtype") or level.get("torch_dtype"))):
             return named
-    wide = [entry for entry in entries.values() if entry.dtype in _WIDE.values()]
+    wide = [entry for entry in entries.values() if entry.dtype in WIDE_TYPES.values()]
     return max(wide, key=lambda entry: entry.nbytes).dtype if wide else torch.bfloat16

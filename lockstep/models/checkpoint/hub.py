@@ -1,4 +1,4 @@
-"""Finding a model or a tokenizer in the Hugging Face cache, or downloading just the files that Lockstep reads."""
+"""Finds a model or a tokenizer in the Hugging Face cache, or downloads just the files that Lockstep reads."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def check_revision(name: str, value: Any) -> str | None:
 
 
 def check_token(name: str, value: Any) -> Token:
-    """No message quotes the value. The HTTP client would, if it were given one that cannot be a header."""
+    """Check a secret without quoting it. The HTTP client would quote one that cannot be a header."""
     if not isinstance(value, str | bool | None):
         raise TypeError(f"{name} must be a string, True or False, not {type(value).__name__}")
     if isinstance(value, str) and not re.fullmatch(r"[!-~]+", value := value.strip()):
@@ -239,7 +239,7 @@ class Repository:
 
 
 def _snapshot_of(path: str | Path, file: str) -> Path:
-    """`file` is the name of `path` in its repository, where it may lie in a subfolder."""
+    """The snapshot that holds `path`. `file` is its name in the repository, where it may lie in a subfolder."""
     return Path(path).parents[len(Path(file).parts) - 1]
 
 

@@ -22,7 +22,7 @@ _PAIRS = [(low, high) for high in _LEVELS for low in _LEVELS]
 
 
 def widened_entries(stored: Mapping[str, Entry]) -> dict[str, Entry]:
-    """`stored`, with each pair of blocks and scales replaced by its stack."""
+    """The `stored` entries, with each pair of blocks and scales replaced by its stack."""
     entries = dict(stored)
     for name in [name.removesuffix(_BLOCKS) for name in stored if name.endswith(f"_proj{_BLOCKS}")]:
         blocks, scales = entries.pop(name + _BLOCKS), entries.pop(name + _SCALES, None)
@@ -35,7 +35,7 @@ def widened_entries(stored: Mapping[str, Entry]) -> dict[str, Entry]:
 
 
 def read_quantized(read: Read, name: str, index: tuple[slice, ...]) -> Quantized:
-    """Part of a stack, as `[experts, outputs, inputs]`. Only the order of the codes differs from our format's."""
+    """Read part of a stack as `[experts, outputs, inputs]`. Only the order of the codes differs from our format's."""
     experts, outputs, inputs = index
     stored = experts, outputs, slice(inputs.start // _GROUP, divide_up(inputs.stop, _GROUP))
     blocks = read(name + _BLOCKS, stored)
@@ -44,7 +44,7 @@ def read_quantized(read: Read, name: str, index: tuple[slice, ...]) -> Quantized
 
 
 def read_widened(read: Read, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Tensor:
-    """`stack[index]`, for which only the groups concerned are `read`."""
+    """The values of `stack[index]`. Only the groups that it touches are read."""
     experts, inputs, outputs = (*index, *[slice(None)] * (3 - len(index)))
     start, stop, _ = inputs.indices(shape[1])
     stored = experts, outputs, slice(start // _GROUP, divide_up(stop, _GROUP))

@@ -85,7 +85,7 @@ class PeftFolder:
                 yield Lora(module, a, b, scale, is_lookup)
 
     def base_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """PEFT saves a copy of the model's own embedding or output layer if it adapts one."""
+        """The copies that PEFT saves of the model's own embedding and output layer, if it adapts them."""
         for module, names in self._modules.items():
             if "base_layer.weight" in names:
                 yield module, self._read(names["base_layer.weight"])

@@ -31,6 +31,7 @@ class Tensors(ABC):
 
     name: str  # Errors and statistics call the source by this.
     entries: Mapping[str, Entry]
+    checksums: Mapping[str, int] | None = None  # Only a folder that Lockstep saved has them.
 
     def __contains__(self, tensor_name: str) -> bool:
         return tensor_name in self.entries
@@ -42,7 +43,7 @@ class Tensors(ABC):
         return self._entry(tensor_name).dtype
 
     def read(self, tensor_name: str, index: tuple[slice, ...] = ()) -> Tensor:
-        """`tensor[index]`, which may be a view of a mapped file. Copy from it and drop it to keep memory low."""
+        """Read `tensor[index]`. It may be a view of a mapped file, so copy from it and drop it to keep memory low."""
         self._entry(tensor_name)
         return self._read(tensor_name, index)
 

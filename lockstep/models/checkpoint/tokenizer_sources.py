@@ -37,7 +37,7 @@ def open_tokenizer(source: TokenizerSource, revision: str | None, token: Token) 
 
 
 def tokenizer_revision(source: object, model_name: str, revision: str | None) -> str | None:
-    """A model's revision means nothing in another repository."""
+    """The revision to load the tokenizer at. A model's revision means nothing in another repository."""
     return revision if source == model_name else None
 
 

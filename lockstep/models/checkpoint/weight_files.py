@@ -47,6 +47,7 @@ _DTYPES = {
 
 
 def choose_weight_file(exists: Callable[[str], bool]) -> str | None:
+    """The preferred one of `WEIGHT_FILES` in a folder or a repository, which `exists` stands for."""
     return next(filter(exists, WEIGHT_FILES), None)
 
 
@@ -63,7 +64,7 @@ def shard_names(folder: Path, weight_file: str) -> list[str]:
     if not weight_map or not isinstance(weight_map, dict):
         raise CheckpointError(f"{index} has no weight_map")
     for name in weight_map.values():
-        # Judged by its spelling: the hub's cache is made of links that lead out of the folder.
+        # A name is judged by its spelling, since the hub's cache is made of links that lead out of the folder.
         if not isinstance(name, str) or PurePath(name).anchor or ".." in PurePath(name).parts:
             raise CheckpointError(f"{index} lists {name!r}, which is not a file inside its folder")
     return sorted(set(weight_map.values()))
@@ -111,7 +112,7 @@ class SafetensorsFile:
 
 
 class PickleFile:
-    """A file from `torch.save`. Only tensors are unpickled, so none of its code can run."""
+    """This reads a file from `torch.save`. Only tensors are unpickled, so none of its code can run."""
 
     # Unpickling is too slow to repeat for every read, so a mapping serves this much before it is dropped.
     _BYTES_PER_MAPPING = 64 << 20
@@ -183,6 +184,7 @@ def open_adapter_weights(path: Path) -> WeightFile:
 
 
 def check_present(path: Path) -> None:
+    """Refuse a file that is missing, cannot be read, or is only Git LFS's pointer to the real one."""
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))

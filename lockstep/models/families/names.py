@@ -1,4 +1,4 @@
-"""Building a family's table of tensors from the names of its modules."""
+"""Builds a family's table of tensors from the names of its modules."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -19,13 +19,13 @@ from lockstep.support.exact import log, power
 
 class ScaledRope(NamedTuple):
     rope: Rope
-    max_positions: int  # How far these frequencies hold.
+    max_positions: int  # The frequencies hold for this many positions.
 
 
 class _Unscaled(NamedTuple):
-    periods: Tensor  # [channels / 2]: positions per radian, the reciprocals of the frequencies.
+    periods: Tensor  # These are the reciprocals of the frequencies, one for each pair of channels.
     theta: float
-    original_length: int  # What the model was trained on before it was stretched.
+    original_length: int  # The model was trained on this length before it was stretched.
     length: int
     share: float  # This share of the channels turns.
 

@@ -56,9 +56,9 @@ class Part:
 
     owner: nn.Module
     attribute: str
-    rows: range  # The rows of `target` that it fills.
-    shape: tuple[int, ...]  # The shape of the whole part, with its outputs first.
-    # Where this rank's share starts in the whole part.
+    rows: range  # It fills these rows of `target`.
+    shape: tuple[int, ...]  # This is the shape of the whole part, with its outputs first.
+    # This rank's share starts here in the whole part.
     first_row: int = 0
     first_column: int = 0
 
@@ -75,7 +75,7 @@ class Context(NamedTuple):
     rotations: Sequence[Tensor]  # There is one for each rope that was declared.
     mask: Tensor | None
     adapters: Adapters | None
-    layer_inputs: Tensor | None = None  # All the blocks' per-layer embeddings, side by side.
+    layer_inputs: Tensor | None = None  # It has all the blocks' per-layer embeddings, side by side.
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ class Builder:
     def stack(
         self, count: int, outputs: Mapping[str, Axis], inputs: Axis, *, bias: bool, gated: bool = False
     ) -> Linear:
-        """`count` such products in one matrix, one below the other. Their parts have their number as a prefix."""
+        """Make `count` products in one matrix, one below the other. Their parts have their number as a prefix."""
         name, rows = f"0.{next(iter(outputs))}", sum(len(axis.own) for axis in outputs.values())
         stride = rows_in_stack(rows, self.format_of(name), self.storage.backend)
         linear = Linear(self.matrix(name, count * stride, len(inputs.own)), bias=bias, gated=gated)

@@ -1,4 +1,4 @@
-"""Looking tokens up in a table whose rows are split over ranks. These are operators, so that a replay can hold them."""
+"""Looks tokens up in a table whose rows are split over ranks. These are operators, so that a replay can hold them."""
 
 import torch
 from torch import Tensor

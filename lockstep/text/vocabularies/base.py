@@ -14,13 +14,14 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_
 
 
 class Vocabulary(Protocol):
-    """Never changes once loaded, so threads can share it."""
+    """A vocabulary never changes once it is loaded, so threads can share it."""
 
     size: int
     special: frozenset[int]
     roles: dict[str, str]  # An example is {"bos_token": "<s>"}.
-    prefix: list[int]  # The special tokens that go before a whole text,
-    suffix: list[int]  # and after it.
+    # These special tokens go before and after a whole text.
+    prefix: list[int]
+    suffix: list[int]
 
     def encode(self, text: str, *, first: bool) -> list[int]:
         """Encode with no prefix or suffix. Many vocabularies put a space before the `first` text of a sequence."""
@@ -37,8 +38,8 @@ class AddedToken:
 
     content: str
     special: bool = False
-    lstrip: bool = False  # It swallows the white space on its left,
-    rstrip: bool = False  # or on its right.
+    lstrip: bool = False  # True if it swallows the white space on its left.
+    rstrip: bool = False  # True if it swallows the white space on its right.
     single_word: bool = False
     normalized: bool = False
     id: int | None = None
@@ -48,7 +49,7 @@ class AddedToken:
 class TokenizerSettings:
     """`tokenizer_config.json`, and the two files that older checkpoints have instead of parts of it."""
 
-    class_name: str  # The class that transformers would use.
+    class_name: str  # transformers would use this class.
     options: dict[str, Any]
     roles: dict[str, str]
     added: tuple[AddedToken, ...]  # Those with an id come first, in its order.

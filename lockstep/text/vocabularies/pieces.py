@@ -10,16 +10,19 @@ from lockstep.text.vocabularies.base import AddedToken, TokenizerSettings
 
 # `normalizer_spec { add_dummy_prefix: false, remove_extra_whitespaces: false }` as a protocol buffer.
 # Appended to a model, it overrides those two fields, for which not every release of the library has a call.
-_LEAVE_SPACES_ALONE = bytes([0x1A, 4, 0x18, 0, 0x20, 0])
+LEAVE_SPACES_ALONE = bytes([0x1A, 4, 0x18, 0, 0x20, 0])
 
 
 class SentencePieceVocabulary:
+    """It loads the model twice: as it is, and without the space that it may put before a text."""
+
     def __init__(self, path: Path, settings: TokenizerSettings) -> None:
         try:
             model = path.read_bytes()
             self._pieces, self._spaceless = SentencePieceProcessor(), SentencePieceProcessor()
             self._pieces.load_from_serialized_proto(model)
-            self._spaceless.load_from_serialized_proto(model + _LEAVE_SPACES_ALONE)
+            self._spaceless.load_from_serialized_proto(model + LEAVE_SPACES_ALONE)
+            self._spellings = self._pieces.id_to_piece(list(range(len(self._pieces))))  # It checks their UTF-8.
         except (OSError, RuntimeError, ValueError) as error:
             raise CheckpointError(f"{path} is not a valid sentencepiece model: {first_line(error)}") from None
         self._adds_space = self._pieces.normalize("a") != "a" and settings.options.get("add_prefix_space") is not False
@@ -28,11 +31,11 @@ class SentencePieceVocabulary:
 
         pieces = self._pieces
         own = {"bos_token": pieces.bos_id(), "eos_token": pieces.eos_id(), "unk_token": pieces.unk_id()}
-        self.roles = {role: pieces.id_to_piece(index) for role, index in own.items() if index >= 0} | settings.roles
+        self.roles = {role: self._spellings[index] for role, index in own.items() if index >= 0} | settings.roles
         self.size = len(pieces)
         self._added_ids: dict[str, int] = {}
         controls = [index for index in range(len(pieces)) if pieces.is_control(index) or pieces.is_unknown(index)]
-        builtin = [AddedToken(pieces.id_to_piece(index), special=True) for index in controls]
+        builtin = [AddedToken(self._spellings[index], special=True) for index in controls]
         self._added = {self._place(token): token for token in [*builtin, *settings.added] if token.content}
         self.special = frozenset(controls + [index for index, token in self._added.items() if token.special])
         longest_first = sorted(self._added.values(), key=lambda token: -len(token.content))
@@ -58,14 +61,14 @@ class SentencePieceVocabulary:
         elif token_id >= len(self._pieces):
             data = b""
         elif self._pieces.is_byte(token_id):
-            data = bytes.fromhex(self._pieces.id_to_piece(token_id)[3:5])
+            data = bytes.fromhex(self._spellings[token_id][3:5])
         else:
-            data = self._pieces.id_to_piece(token_id).replace("▁", " ").encode()
+            data = self._spellings[token_id].replace("▁", " ").encode()
         return data.removeprefix(b" ") if first and self._adds_space else data
 
     def token_id(self, token: str) -> int | None:
         index = self._pieces.piece_to_id(token)
-        return index if self._pieces.id_to_piece(index) == token else self._added_ids.get(token)
+        return index if self._spellings[index] == token else self._added_ids.get(token)
 
     def _encode_plain(self, text: str, spaced: bool) -> list[int]:
         if not (spaced and self._adds_space):

@@ -1,9 +1,7 @@
 """Finding a file, reading its header, and refusing what is damaged or is no model."""
 
-import random
 import struct
 import sys
-import time
 
 import gguf
 import psutil
@@ -168,24 +166,6 @@ def test_a_tensor_that_would_be_read_from_the_wrong_bytes_is_refused(convert, wr
     reader.data.flush()
     with pytest.raises(CheckpointError, match="not aligned with the end of the one before"):
         load_model(path)
-
-
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_5_moe"])
-def test_random_damage_to_a_header_is_harmless_or_a_quick_checkpoint_error(convert, write, name):
-    path, generator, refused = write(convert(name)), random.Random(0), 0
-    header = path.read_bytes()[: gguf.GGUFReader(path).data_offset]
-    for _ in range(150):
-        damaged = bytearray(header)
-        damaged[generator.randrange(len(header))] = generator.choice([0, 1, 255, generator.randrange(256)])
-        with path.open("r+b") as file:
-            file.write(damaged)
-        started = time.process_time()
-        try:
-            open_checkpoint(path)
-        except CheckpointError:
-            refused += 1
-        assert time.process_time() - started < 5
-    assert refused > 50
 
 
 @pytest.mark.parametrize(

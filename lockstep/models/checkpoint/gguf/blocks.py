@@ -87,7 +87,7 @@ def _paired_steps(stored: np.ndarray) -> Tensor:
 
 
 def _unpack(stored: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """Words with a number in each byte. Each `run` of bytes gives all its lowest `bits`, then the next, and so on."""
+    """Give each number a byte. Each `run` of stored bytes gives all its lowest `bits`, then the next, and so on."""
     runs = _words(stored).reshape(-1, run // 4, len(stored))
     return np.stack([_field(runs, first, bits) for first in range(0, 8, bits)], axis=1).reshape(-1, len(stored))
 
@@ -106,7 +106,7 @@ def _pack(codes: np.ndarray, bits: int) -> Tensor:
 
 
 def _field(words: np.ndarray, first: int, bits: int) -> np.ndarray:
-    """So many `bits` of each byte, from the `first` up."""
+    """Take `bits` bits from each byte, starting at bit `first`."""
     return words >> first & (2**bits - 1) * _EACH_BYTE
 
 

@@ -44,7 +44,7 @@ def _decode(blocks: np.ndarray, ggml_type: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class GgmlTensor:
-    """Where a tensor lies. Each read maps it anew, so its pages leave this process when the caller drops them."""
+    """A tensor's place in a file. Each read maps it anew, so its pages leave memory when the caller drops them."""
 
     path: Path
     start: int
@@ -61,12 +61,12 @@ class GgmlTensor:
         return FLOAT_TYPES.get(self.type, torch.float32)
 
     def narrow(self, first: int, length: int) -> Self:
-        """`tensor[first : first + length]`."""
+        """The place of `tensor[first : first + length]`."""
         start = self.start + first * self.nbytes // self.shape[0]
         return replace(self, start=start, shape=(length, *self.shape[1:]))
 
     def unbind(self) -> list[Self]:
-        """`tensor[0]`, `tensor[1]` and so on."""
+        """The places of `tensor[0]`, `tensor[1]` and so on."""
         return [replace(self.narrow(number, 1), shape=self.shape[1:]) for number in range(self.shape[0])]
 
     def read_bytes(self, rows: Selection) -> np.ndarray:

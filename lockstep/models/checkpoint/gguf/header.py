@@ -40,7 +40,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    """The header of one file, which is checked to hold its tensors one after the other."""
+    """Read the header of one file, and check that its tensors follow one another up to its end."""
     check_present(path)
     with path.open("rb") as file:
         return _Parser(path, file).header()
@@ -108,8 +108,8 @@ class _Parser:
         return table
 
     def _value(self, key: str) -> Any:
-        if (kind := self._number("I")) == _ARRAY:
-            return self._values(key, self._number("I"), self._count())
+        if (kind := self._unsigned(4)) == _ARRAY:
+            return self._values(key, self._unsigned(4), self._count())
         [value] = self._values(key, kind, 1)
         # The shortest decimal that rounds to a float32 is what its author wrote: 0.6, and not 0.6000000238.
         return float(np.format_float_scientific(np.float32(value))) if _SCALARS.get(kind) == "f" else value
@@ -123,13 +123,13 @@ class _Parser:
         return list(struct.unpack(layout, self._bytes(struct.calcsize(layout))))
 
     def _tensor(self, name: str) -> GgmlTensor:
-        """Its start is still counted from that of the first tensor."""
+        """Read one entry of the table of tensors. Its `start` is still counted from that of the first tensor."""
         import gguf
 
-        if not 1 <= (dimensions := self._number("I")) <= 4:
+        if not 1 <= (dimensions := self._unsigned(4)) <= 4:
             self._damaged(f"tensor {name} has {dimensions} dimensions")
-        shape = tuple(reversed([self._number("Q") for _ in range(dimensions)]))
-        type_number, start = self._number("I"), self._number("Q")
+        shape = tuple(reversed([self._unsigned(8) for _ in range(dimensions)]))
+        type_number, start = self._unsigned(4), self._unsigned(8)
         try:
             ggml_type = gguf.GGMLQuantizationType(type_number).name
         except ValueError:
@@ -141,17 +141,17 @@ class _Parser:
         return GgmlTensor(self._path, start, ggml_type, shape)
 
     def _string(self) -> str:
-        if (length := int.from_bytes(self._bytes(8), "little")) > _MAX_STRING_BYTES:
+        if (length := self._unsigned(8)) > _MAX_STRING_BYTES:
             self._damaged(f"its header has a string of {length} bytes")
         return self._bytes(length).decode(errors="replace")
 
     def _count(self) -> int:
-        if (count := self._number("Q")) > _MAX_ITEMS:
+        if (count := self._unsigned(8)) > _MAX_ITEMS:
             self._damaged(f"its header has a list of {count} items")
         return count
 
-    def _number(self, code: str) -> int:
-        return int.from_bytes(self._bytes(struct.calcsize(f"<{code}")), "little")
+    def _unsigned(self, length: int) -> int:
+        return int.from_bytes(self._bytes(length), "little")
 
     def _bytes(self, length: int) -> bytes:
         if len(content := self._file.read(length)) < length:

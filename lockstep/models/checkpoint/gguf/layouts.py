@@ -40,7 +40,7 @@ def unfuse(model_type: str, block: BlockConfig, module: str, tensor: GgmlTensor)
 
 
 def view_of(model_type: str, block: BlockConfig | None, module: str, tensor: GgmlTensor) -> View:
-    """`block` is None for the tensors before and after the blocks."""
+    """Undo the converter's changes to one tensor. `block` is None for the tensors before and after the blocks."""
     mixer = block.mixer if block else None
     if module.endswith("norm") and module != "ssm_norm" and model_type in _NORMS_LESS_ONE:
         return View(tensor, restore=lambda gains: gains - 1)

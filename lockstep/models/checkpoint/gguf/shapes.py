@@ -13,7 +13,7 @@ WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
 
 def read_attention(file: Hyperparameters, *, truncates: bool = True) -> Config:
-    """What every architecture but GPT-2 has. A family without a window refuses one that could take effect."""
+    """Read the settings that all architectures but GPT-2 have. A family without windows checks the window later."""
     heads = file.size("attention.head_count")
     head_dim = file.size("attention.key_length", file.size("embedding_length") // heads)
     file.expect("attention.value_length", head_dim)
@@ -27,7 +27,7 @@ def read_attention(file: Hyperparameters, *, truncates: bool = True) -> Config:
 
 
 def read_decoder(file: Hyperparameters, model_type: str, *, truncates: bool = True) -> Config:
-    """A model like Llama, all of whose layers have the same sizes."""
+    """Read a model like Llama, all of whose layers have the same sizes."""
     return read_attention(file, truncates=truncates) | {
         "model_type": model_type,
         "num_key_value_heads": file.size(KV_HEADS, file.size("attention.head_count")),

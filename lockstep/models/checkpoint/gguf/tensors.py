@@ -21,7 +21,7 @@ _ROPE_FACTORS = ("rope_freqs", "rope_factors_long", "rope_factors_short")  # The
 def list_views(
     tensors: Mapping[str, GgmlTensor], model_type: str, config: DecoderConfig, spare_layers: int
 ) -> Iterator[tuple[str, View]]:
-    """`spare_layers` follow those of the config, and are left out."""
+    """Each tensor under transformers' name. The file has `spare_layers` after the config's, which are left out."""
     names, depth = NAMES[model_type], len(config.layers)
     tensors, factors = _separate_factors(tensors, names)
     for name, tensor in tensors.items():

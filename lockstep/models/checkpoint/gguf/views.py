@@ -39,7 +39,7 @@ class View:
         return values.T if self.transposed else values
 
     def read_quantized(self, rows: slice, columns: slice) -> Quantized:
-        """Some of the matrix `[outputs, inputs]`, in the format of its entry."""
+        """Read a part of the matrix `[outputs, inputs]`, in the format of its entry."""
         stored, (block, size) = self.stored.read_bytes(self._stored_rows(rows)), block_size(self.stored.type)
         if self.columns is None:
             wanted = slice(columns.start // block * size, divide_up(columns.stop, block) * size)

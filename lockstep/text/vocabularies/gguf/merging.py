@@ -12,7 +12,7 @@ from lockstep.text.vocabularies.pipeline import bytes_of, encode_with
 
 
 class ByteLevelEncoder:
-    """GPT-2's kind, which spells each byte as one character."""
+    """This is GPT-2's kind, which spells each byte as one character."""
 
     adds_space = False
 
@@ -44,7 +44,7 @@ class ByteLevelEncoder:
 
 
 class LineEncoder:
-    """Gemma 4's kind, which merges the characters of a whole line and spells a space as "▁"."""
+    """This is Gemma 4's kind, which merges the characters of a whole line and spells a space as "▁"."""
 
     adds_space = False
     adds_bos = True  # llama.cpp overrules a file that says otherwise.

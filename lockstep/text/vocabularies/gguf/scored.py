@@ -7,16 +7,16 @@ from sentencepiece import SentencePieceProcessor
 
 from lockstep.support.errors import first_line
 from lockstep.text.vocabularies.gguf.table import TokenTable
+from lockstep.text.vocabularies.pieces import LEAVE_SPACES_ALONE
 
 # The library reads only protocol buffers. These are the parts of one that are the same for every vocabulary.
 _BPE = b"\x12\x02\x18\x02"  # trainer_spec { model_type: BPE }
-_VERBATIM = b"\x1a\x04\x18\x00\x20\x00"  # normalizer_spec { add_dummy_prefix: false, remove_extra_whitespaces: false }
 _UNKNOWN = b"\x0a\x07\x0a\x03< >\x18\x02"  # pieces { piece: "< >", type: UNKNOWN }
 _SCORE = b"\x15"  # A float32 follows this tag.
 
 
 class ScoredEncoder:
-    """Llama 2's kind: of all neighbours that make a token, those whose token has the highest score merge first."""
+    """This is Llama 2's kind. Of all neighbours that make a token, those with the highest score merge first."""
 
     def __init__(self, table: TokenTable) -> None:
         self.adds_space = table.flag("add_space_prefix", True)
@@ -50,7 +50,7 @@ class ScoredEncoder:
 def _serialized_model(pieces: Iterable[tuple[str, float]]) -> bytes:
     """Each piece becomes `pieces { piece: ..., score: ... }`."""
     messages = (_first_field(piece.encode()) + _SCORE + struct.pack("<f", score) for piece, score in pieces)
-    return b"".join([_UNKNOWN, *map(_first_field, messages), _BPE, _VERBATIM])
+    return b"".join([_UNKNOWN, *map(_first_field, messages), _BPE, LEAVE_SPACES_ALONE])
 
 
 def _first_field(content: bytes) -> bytes:
