@@ -8,7 +8,7 @@ loaded from the weights and adapters of that moment, runs one request at a time 
 import random
 from collections import Counter
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
@@ -70,6 +70,15 @@ class Pace:
         self._commands.put(partial(setattr, self._scheduler, "step", self._wait))
 
 
+def smallest_pool(source, options):
+    """The bytes of a cache that holds one sequence of 64 tokens, and less than twice that."""
+    for size in (1 << power for power in range(14, 30)):
+        with suppress(ValueError), Engine.load(source, kv_cache_memory_bytes=size, **options) as engine:
+            if engine.stats()["max_seq_len"] >= 64:
+                return size
+    raise AssertionError("no cache was large enough")
+
+
 class Scenario(ExitStack):
     def __init__(self, family, seed, tiny, lora, scratch):
         super().__init__()
@@ -113,8 +122,7 @@ class Scenario(ExitStack):
             "threads": rng.choice([1, 1, 2]),
             "draft": rng.choice([None, "ngram", self.sources[0], self.sources[0], tiny("lfm2", seed=2).folder]),
         }
-        with Engine.load(self.sources[0], **options | {"max_batch": 1}) as single:
-            options["kv_cache_memory_bytes"] = single.stats()["kv_cache_memory_bytes"] * rng.choice([1, 1, 2, 8])
+        options["kv_cache_memory_bytes"] = smallest_pool(self.sources[0], options) * rng.choice([1, 1, 2, 8])
         mode = rng.choice(["replay", "replay", "eager", "queued"])
         if mode != "queued":
             return self.enter_context(Engine.load(self.sources[0], compile=mode, **options))
@@ -158,6 +166,9 @@ class Scenario(ExitStack):
         prompt, params, alone = self._request()
         stream = self.engine.stream(prompt, params)
         self.cancels.append(stream.cancel)
+        if self.rng.random() < 0.3:  # A random cancellation seldom meets a request in the middle of its reply.
+            self.pace.run(self.rng.randint(3, 12))
+            stream.cancel()
 
         def check():
             out, whole = joined(stream), alone.stamped(alone.engine.generate(prompt, alone.params(params)))
@@ -225,10 +236,12 @@ class Scenario(ExitStack):
         new = rng.randint(2, self.room // 2)
         prompt = self.stem[: rng.choice([0, 15, 16, 33, 48, 100])] + random_ids(rng.randint(1, 6), rng.randrange(4))
         params = replace(random_params(rng), max_tokens=new, adapter=rng.choice([None, *self.adapters]))
+        if rng.random() < 0.5:
+            params = replace(params, ignore_eos=True, stop=(), stop_token_ids=())
         if (kind := rng.random()) < 0.25:
             params = replace(params, **rng.choice(GRAMMARS))
         elif kind < 0.45:  # It repeats itself, so n-grams have something to draft.
-            params = replace(params, logit_bias={5: 30, 6: 28}, stop=(), stop_token_ids=())
+            params = replace(params, logit_bias={5: 30, 6: 28})
         elif kind < 0.5:
             params = replace(params, dola_layers=[0], repetition_penalty=1.2)
         self.seen.update(constrained=kind < 0.25, adapted=params.adapter is not None)

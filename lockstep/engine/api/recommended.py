@@ -20,7 +20,7 @@ _KEYS = {name: name for name in _SAME_NAMES} | {
 
 def recommended_params(generation_config: Mapping[str, Any], overrides: Mapping[str, Any]) -> SamplingParams:
     """A wrong value in the file is an error only here, and only if it is not overridden."""
-    stated = {name: generation_config.get(key) for name, key in _KEYS.items()}
+    stated: dict[str, Any] = {name: generation_config.get(key) for name, key in _KEYS.items()}
     if generation_config.get("do_sample") is False:
         stated["temperature"] = 0
     stated = {name: value for name, value in stated.items() if value is not None and name not in overrides}
