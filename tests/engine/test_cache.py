@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from itertools import accumulate
 
+import numpy
 import pytest
 import torch
 
@@ -81,10 +82,11 @@ class HashingModel:
     def read(self, state, group, table, index):
         keys, values, tables = group
         first = max(0, index + 1 - state.window) if state.window else 0
-        entries = [(0, 0, tables[table, at // PAGE], at % PAGE, 0) for at in range(first, index + 1)]
-        assert min(entry[2] for entry in entries) >= 0
-        for before, entry in zip(entries, entries[1:], strict=False):  # noqa: RUF007
-            assert values[entry] == chained(int(values[before]), int(keys[entry]))
+        pages, slots = divmod(numpy.arange(first, index + 1), PAGE)
+        pages = tables[table, pages]
+        assert pages.min() >= 0
+        tokens, hashes = (own[0, 0, pages, slots, 0].tolist() for own in (keys, values))
+        assert hashes[1:] == list(map(chained, map(int, hashes), map(int, tokens[1:])))
 
     def recur(self, snapshots, inputs):
         reads, writes, hashes = inputs.handovers[::2], inputs.handovers[1::2], []
