@@ -14,11 +14,19 @@ from tests.interpreter import hasten
 # Workers start with these files, so that none is left with a long one while the others have nothing to do.
 LONGEST_FIRST = [
     "tests/gpu_check/test_rehearsal.py",
-    "tests/engine/test_parallel.py",
     "tests/engine/test_step_modes.py",
-    "tests/engine/test_laws.py",
-    "tests/engine/test_step_cuda.py",
+    "tests/engine/test_parallel.py",
     "tests/test_docs.py",
+    "tests/engine/test_laws.py",
+    "tests/engine/test_triton_laws.py",
+    "tests/engine/test_step_cuda.py",
+    "tests/apps/ray/test_workers.py",
+    "tests/engine/test_tensors.py",
+    "tests/quantizing/test_calibration.py",
+    "tests/exactness/test_golden.py",
+    "tests/engine/test_cache.py",
+    "tests/gpu_check/test_supervisor.py",
+    "tests/test_extras.py",
 ]
 
 
