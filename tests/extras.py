@@ -11,7 +11,7 @@ MODULES = {
     "constrained": ["llguidance"],
     "eval": ["lm_eval"],
     "plot": ["matplotlib"],
-    "ray": ["ray", "pyarrow"],
+    "ray": ["ray"],
     "serve": ["fastapi", "prometheus_client", "pydantic", "uvicorn"],
 }
 

@@ -17,14 +17,13 @@ import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from lockstep.apps.batch import delimited, json_rows
 from lockstep.apps.batch.input import InputFile
 from lockstep.apps.batch.tasks import Evaluate, Generate
-
-pa = pytest.importorskip("pyarrow")
-parquet = pytest.importorskip("pyarrow.parquet")
 
 ROWS = [
     {"id": "007", "prompt": "Blue, and cold"},
