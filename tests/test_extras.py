@@ -13,7 +13,14 @@ ROOT = Path(__file__).parents[1]
 BLOCKED = ["datasets", "pandas", "pydantic_core", "starlette", "openai", *chain(*MODULES.values())]
 PROGRAM = """
 import sys
-sys.modules.update(dict.fromkeys(sys.argv[1:]))  # None makes a module look as if it were not installed.
+from importlib.machinery import PathFinder
+
+class Without(PathFinder):  # A None in sys.modules would not do: pyarrow's compiled code takes it for the module.
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return None if name in sys.argv[1:] else super().find_spec(name, path, target)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Without
 import pytest
 sys.exit(pytest.main(["--collect-only", "-qq", "-p", "no:cacheprovider"]))
 """
